@@ -1,0 +1,1 @@
+"""The primitives behind the block algebra, once for each kind of hardware."""

@@ -1,0 +1,1 @@
+"""Low Rank Saddle Free Newton for PyTorch."""
