@@ -1,0 +1,227 @@
+// The extension: checks buffers, shares out the columns, and calls one instruction set's kernels.
+#include <pybind11/stl.h>
+
+#include <functional>
+#include <vector>
+
+#include "buffers.h"
+#include "threads.h"
+
+namespace py = pybind11;
+
+namespace lrsfn {
+namespace {
+
+// Those that this processor runs, best first.
+std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> usable;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    usable.emplace_back("avx512", &avx512_kernels);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    usable.emplace_back("avx2", &avx2_kernels);
+  }
+#endif
+  usable.emplace_back("baseline", &baseline_kernels);
+  return usable;
+}
+
+void mirror_lower_triangle(Index n, double* matrix) {
+  for (Index i = 0; i < n; ++i) {
+    for (Index j = 0; j < i; ++j) matrix[j * n + i] = matrix[i * n + j];
+  }
+}
+
+class OwnedStaircase {
+ public:
+  OwnedStaircase(Index n, const double* matrix, Type type) {
+    std::vector<bool> seen(n);
+    for (Index i = 0; i <= n; ++i) {
+      for (Index j = 0; j < n; ++j) {
+        if (!seen[j] && (i == n || matrix[i * n + j] != 0)) seen[j] = true, sources_.push_back(j);
+      }
+      widths_.push_back(sources_.size());
+    }
+    for (Index i = 0; i < n; ++i) {
+      for (Index j : sources_) wide_.push_back(matrix[i * n + j]);
+    }
+    if (type != Type::kFloat64) narrow_.assign(wide_.begin(), wide_.end());
+  }
+
+  Staircase view() const {
+    const void* matrix = narrow_.empty() ? static_cast<const void*>(wide_.data()) : narrow_.data();
+    return {matrix, sources_.data(), widths_.data()};
+  }
+
+ private:
+  std::vector<Index> sources_, widths_;
+  std::vector<double> wide_;
+  std::vector<float> narrow_;
+};
+
+class Engine {
+ public:
+  using Capsule = py::handle;
+
+  Engine(const std::string& instruction_set, const std::string& torch_library)
+      : threads_(torch_library) {
+    for (const auto& [name, kernels] : usable_kernels()) {
+      if (name == instruction_set) kernels_ = kernels;
+    }
+    require(kernels_, instruction_set.c_str(), "is not an instruction set of this processor");
+  }
+
+  void fill_probes(Capsule rows, Capsule key, Index first_row) const {
+    const Block block = Buffer(rows, "rows").block();
+    const auto* words = static_cast<const std::int64_t*>(Buffer(key, "key").flat(Type::kInt64, 2));
+    py::gil_scoped_release unlocked;
+    threads_.run(Segments(block.columns, block.rows),
+                 [&](Index, Range range) { kernels_->fill_probes(block, range, words, first_row); });
+  }
+
+  void row_peaks(Capsule rows, Capsule out) const {
+    const Block block = Buffer(rows, "block").block();
+    reduce(
+        block.columns, 16 * block.rows, block.rows, Buffer(out, "out").doubles(block.rows),
+        [&](Range range, double* peaks) { kernels_->row_peaks(block, range, peaks); },
+        [](double a, double b) { return std::max(a, b); });
+  }
+
+  void gram(Capsule rows, Capsule row_scales, bool wide, Capsule out) const {
+    const Buffer buffer(rows, "block");
+    const Block block = buffer.block();
+    const Index n = buffer.rank();
+    const double* scales = Buffer(row_scales, "scales").doubles(n);
+    reduce_gram(block, out, [&](Range range, double* sums) {
+      kernels_->gram(block, range, scales, wide, sums, scratch(n * kTile));
+    });
+  }
+
+  void transform(Capsule rows, Capsule matrix, Capsule row_scales, Capsule out) const {
+    const Buffer buffer(rows, "block");
+    const Block block = buffer.block();
+    const Index n = buffer.rank();
+    const double* scales = Buffer(row_scales, "scales").doubles(n);
+    const OwnedStaircase stairs(n, Buffer(matrix, "matrix").doubles(n * n), block.type);
+    reduce_gram(block, out, [&](Range range, double* sums) {
+      kernels_->transform(block, range, stairs.view(), scales, sums, scratch(n * kTile));
+    });
+  }
+
+  void project(Capsule basis, Capsule rows, Capsule out) const {
+    const Block block = Buffer(basis, "block").block(), vectors = Buffer(rows, "rows").block();
+    require(vectors.type == arithmetic_type(block.type), "rows", "has the wrong dtype");
+    require(vectors.columns == block.columns, "rows", "must be as long as the block's rows");
+    Index count;
+    require(!__builtin_mul_overflow(block.rows, vectors.rows, &count), "out", "is too large");
+    reduce(block.columns, 2 * count, count, Buffer(out, "out").doubles(count),
+           [&](Range range, double* sums) { kernels_->project(block, vectors, range, sums); });
+  }
+
+  void whiten(Capsule gram, double floor, double cutoff, Capsule out) const {
+    const Buffer matrix(gram, "gram");
+    const Index n = matrix.rank();
+    kernels_->whiten(n, matrix.doubles(n * n), floor, cutoff, Buffer(out, "out").doubles(n * n),
+                     scratch(3 * n * n));
+  }
+
+  void eigh(Capsule small, Capsule values, Capsule vectors) const {
+    const Buffer matrix(small, "small");
+    const Index n = matrix.rank();
+    kernels_->eigh(n, matrix.doubles(n * n), Buffer(values, "values").doubles(n),
+                   Buffer(vectors, "vectors").doubles(n * n), scratch(3 * n * n));
+  }
+
+  void spectrum(Capsule gram, Capsule compressed, Capsule rule, double null_direction, bool complete,
+                Capsule values, Capsule rotation, Capsule core, Capsule scalars) const {
+    const Buffer matrix(gram, "gram");
+    const Index n = matrix.rank();
+    kernels_->spectrum(n, matrix.doubles(n * n), Buffer(compressed, "compressed").doubles(n * n),
+                       Buffer(rule, "rule").doubles(3), null_direction, complete,
+                       Buffer(values, "values").doubles(n),
+                       Buffer(rotation, "rotation").doubles(n * n),
+                       Buffer(core, "core").doubles(n * n), Buffer(scalars, "scalars").doubles(2),
+                       scratch(3 * n * n));
+  }
+
+  void update(const py::tuple& weights, Capsule target_rates, Capsule rows, Capsule coefficients,
+              Capsule vector, Capsule scale, Capsule enabled) const {
+    const Block block = Buffer(rows, "block").block();
+    const double* rates = Buffer(target_rates, "rates").doubles(2 * weights.size());
+    std::vector<Target> targets;
+    Index columns = 0;
+    for (Capsule capsule : weights) {
+      const Buffer target(capsule, "target");
+      require(target.type() <= Type::kFloat64, "target", "must have a floating dtype");
+      targets.push_back({target.flat(target.type(), target.size()), target.type(),
+                         {columns, columns + target.size()}, rates[0], rates[1]});
+      columns += target.size();
+      rates += 2;
+    }
+    require(columns == block.columns, "targets", "must have as many elements as a row of the block");
+    const Type type = arithmetic_type(block.type);
+    const Update job{block,
+                     Buffer(coefficients, "coefficients").doubles(block.rows + 1),
+                     Buffer(vector, "vector").flat(type, columns),
+                     scale.is_none() ? nullptr : Buffer(scale, "scale").flat(type, columns),
+                     targets.data(),
+                     static_cast<Index>(targets.size())};
+    if (!enabled.is_none() && !*static_cast<char*>(Buffer(enabled, "enabled").flat(Type::kBool, 1))) {
+      return;
+    }
+    py::gil_scoped_release unlocked;
+    threads_.run(Segments(columns, block.rows + 2),
+                 [&](Index, Range range) { kernels_->update(job, range); });
+  }
+
+ private:
+  // Each segment fills `count` results of its own, which are then merged in segment order.
+  template <class Body, class Merge = std::plus<>>
+  void reduce(Index columns, Index cost, Index count, double* out, Body body, Merge merge = {}) const {
+    py::gil_scoped_release unlocked;
+    const Segments segments(columns, cost, count);
+    const Index stride = count + 8;  // keeps two threads off one cache line
+    std::vector<double> partial(segments.count() * stride);
+    threads_.run(segments, [&](Index i, Range range) { body(range, &partial[i * stride]); });
+    std::copy_n(partial.begin(), count, out);
+    for (Index i = 1; i < segments.count(); ++i) {
+      std::transform(out, out + count, &partial[i * stride], out, merge);
+    }
+  }
+
+  template <class Body>
+  void reduce_gram(Block block, Capsule out, Body body) const {
+    const Index count = block.rows * block.rows;
+    double* gram = Buffer(out, "out").doubles(count);
+    reduce(block.columns, count, count, gram, body);
+    mirror_lower_triangle(block.rows, gram);
+  }
+
+  Threads threads_;
+  const Kernels* kernels_ = nullptr;
+};
+
+}  // namespace
+}  // namespace lrsfn
+
+PYBIND11_MODULE(_lrsfn_cpp, module) {
+  using lrsfn::Engine;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& entry : lrsfn::usable_kernels()) names.push_back(entry.first);
+    return names;
+  });
+  py::class_<Engine>(module, "Engine")
+      .def(py::init<const std::string&, const std::string&>())
+      .def("fill_probes", &Engine::fill_probes)
+      .def("row_peaks", &Engine::row_peaks)
+      .def("gram", &Engine::gram)
+      .def("transform", &Engine::transform)
+      .def("project", &Engine::project)
+      .def("whiten", &Engine::whiten)
+      .def("eigh", &Engine::eigh)
+      .def("spectrum", &Engine::spectrum)
+      .def("update", &Engine::update);
+}
