@@ -5,6 +5,7 @@ from lrsfn.curvature.evaluation import Evaluation, Recording, evaluate
 from lrsfn.curvature.hessian import HessianOperator
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import DenseOperator, Operator
+from lrsfn.curvature.replay import Replay
 
 __all__ = [
     "Coordinates",
@@ -14,5 +15,6 @@ __all__ = [
     "Layout",
     "Operator",
     "Recording",
+    "Replay",
     "evaluate",
 ]

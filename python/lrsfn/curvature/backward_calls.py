@@ -12,35 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_lock = threading.Lock()
+from lrsfn.curvature.redirect import Redirect
+
 _thread = threading.local()
-_watchers = 0
-_backward = torch.autograd.backward
 
 
 class BackwardCalls:
-    """Sums the losses that `backward` is called on, and keeps their graphs if asked to."""
+    """Collects the losses that `backward` is called on, and keeps their graphs if asked to."""
 
     def __init__(self, keep_graphs: bool) -> None:
         self.keep_graphs = keep_graphs
         self.losses: list[Tensor] = []
 
     def __enter__(self) -> None:
-        global _watchers, _backward
         self._outer = getattr(_thread, "calls", None)
         _thread.calls = self
-        with _lock:
-            if not _watchers:
-                _backward, torch.autograd.backward = torch.autograd.backward, _watched_backward
-            _watchers += 1
+        _redirect.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        global _watchers
         _thread.calls = self._outer
-        with _lock:
-            _watchers -= 1
-            if not _watchers:
-                torch.autograd.backward = _backward
+        _redirect.__exit__()
 
     def add(self, tensors: Sequence[Tensor], weights: Sequence[Tensor | None]) -> None:
         with torch.set_grad_enabled(self.keep_graphs):
@@ -57,14 +48,17 @@ def _watched_backward(
 ) -> None:
     calls: BackwardCalls | None = getattr(_thread, "calls", None)
     if calls is None:
-        return _backward(tensors, grad_tensors, retain_graph, *rest, **more)
+        return _redirect.original(tensors, grad_tensors, retain_graph, *rest, **more)
     # Calls made from inside this one, as by reentrant checkpointing, are not the user's.
     _thread.calls = None
     try:
-        _backward(tensors, grad_tensors, calls.keep_graphs or retain_graph, *rest, **more)
+        _redirect.original(tensors, grad_tensors, calls.keep_graphs or retain_graph, *rest, **more)
     finally:
         _thread.calls = calls
     roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     if grad_tensors is None or isinstance(grad_tensors, Tensor):
         grad_tensors = [grad_tensors] * len(roots)
     return calls.add(roots, grad_tensors)
+
+
+_redirect = Redirect(torch.autograd, "backward", _watched_backward)

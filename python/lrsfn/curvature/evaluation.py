@@ -1,25 +1,20 @@
 """One call of user code, turned into a loss, a gradient and a Hessian operator."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lrsfn.curvature.backward_calls import BackwardCalls
-from lrsfn.curvature.general import GraphHessian
+from lrsfn.curvature.general import AutogradHessian
+from lrsfn.curvature.graph import DISCONNECTED, GradientGraph
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import Operator
+from lrsfn.curvature.second_order import Hooks, forward_pass
 
 Closure = Callable[[], Any]
-
-_DISCONNECTED = (
-    "the loss does not depend on the parameters; compute it from them inside the closure, "
-    "outside torch.no_grad(), and return it without .detach() or .item()"
-)
 
 
 @dataclass
@@ -36,6 +31,7 @@ class Recording:
     def __init__(self, layout: Layout, curvature: bool, compact: bool = True) -> None:
         self.layout, self.curvature, self.compact = layout, curvature, compact
         self._calls = BackwardCalls(keep_graphs=curvature)
+        self._hooks: list[Hooks] = []
 
     @property
     def saw_backward(self) -> bool:
@@ -43,15 +39,15 @@ class Recording:
 
     def __enter__(self) -> "Recording":
         if self.curvature:
-            self._stack = ExitStack()
-            self._stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            self._forward = forward_pass(self._hooks)
+            self._forward.__enter__()
         self._calls.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._calls.__exit__()
         if self.curvature:
-            self._stack.close()
+            self._forward.__exit__(None, None, None)
 
     def evaluation(self) -> Evaluation:
         """The summed loss, its Hessian if asked for, and the gradient that `.grad` now holds."""
@@ -70,20 +66,18 @@ class Recording:
             if gradient:
                 slopes = [p.grad for p in params] if losses else self._differentiate(loss)
                 if all(slope is None for slope in slopes):
-                    raise ValueError(_DISCONNECTED)
+                    raise ValueError(DISCONNECTED)
                 flat = self.layout.flatten(slopes)
             hessian = None
             if self.curvature:
-                if not loss.requires_grad:
-                    raise ValueError(_DISCONNECTED)
-                hessian = GraphHessian(loss, self.layout)
+                hessian = AutogradHessian(GradientGraph(loss, self.layout, self._hooks), "")
         return Evaluation(loss.detach(), _detached(result), flat, hessian)
 
     def _differentiate(self, loss: Tensor) -> list[Tensor | None]:
         params = self.layout.params
         live = [p for p in params if p.requires_grad]
         if not loss.requires_grad or not live:
-            raise ValueError(_DISCONNECTED)
+            raise ValueError(DISCONNECTED)
         slopes = iter(
             torch.autograd.grad(loss, live, retain_graph=self.curvature, allow_unused=True)
         )

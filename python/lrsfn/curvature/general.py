@@ -1,35 +1,64 @@
-"""Hessian products by differentiating the gradient."""
+"""Hessian products by plain autograd: reverse over reverse, in a loop or under vmap."""
+
+import warnings
 
 import torch
 from torch import Tensor
 
+from lrsfn.curvature import costs
 from lrsfn.curvature.coordinates import Coordinates
-from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.operators import Operator
+from lrsfn.curvature.graph import GradientGraph
+from lrsfn.curvature.operators import Hessian, Path
 
 
-class GraphHessian(Operator):
-    def __init__(self, loss: Tensor, layout: Layout) -> None:
-        super().__init__(Coordinates(layout.size), layout.dtype, layout.device)
-        self._layout = layout
-        self._live = [i for i, p in enumerate(layout.params) if p.requires_grad]
-        self._params = [layout.params[i] for i in self._live]
-        slopes = torch.autograd.grad(loss, self._params, create_graph=True, allow_unused=True)
-        pairs = zip(self._live, slopes, strict=True)
-        self._slopes = {i: g for i, g in pairs if g is not None and g.requires_grad}
+class AutogradHessian(Hessian):
+    """Serves any graph that torch can differentiate twice. `reason` says why it was not traced."""
+
+    def __init__(self, graph: GradientGraph, reason: str) -> None:
+        layout = graph.layout
+        super().__init__(Coordinates(layout.size), layout, [Path("autograd", reason)])
+        self._graph = graph
+        self._chunk = costs.autograd_chunk(self.device, graph.elements, graph.widest)
 
     def chunk_rows(self, rank: int) -> int:
-        return min(rank, 8)
+        return min(rank, self._chunk)
 
     def multiply(self, rows: Tensor, out: Tensor) -> None:
-        for row, target in zip(rows, out, strict=True):
-            pieces = self._layout.split(row)
-            products = torch.autograd.grad(
-                list(self._slopes.values()),
-                self._params,
-                [pieces[i].to(g.dtype) for i, g in self._slopes.items()],
-                retain_graph=True,
-                allow_unused=True,
-            )
-            found = dict(zip(self._live, products, strict=True))
-            target.copy_(self._layout.flatten([found.get(i) for i in range(len(pieces))]))
+        with self._graph.multiplying(), torch.no_grad():
+            chunk = self._chunk
+            for start in range(0, len(rows), chunk):
+                source, target = rows[start : start + chunk], out[start : start + chunk]
+                if len(source) == 1 or self._chunk == 1 or not self._batched(source, target):
+                    for row, product in zip(source, target, strict=True):
+                        self._store(self._product(row), product, row)
+
+    def _product(self, row: Tensor) -> dict[int, Tensor]:
+        layout = self._graph.layout
+        pieces = [v.to(p.dtype) for v, p in zip(layout.split(row), layout.params, strict=True)]
+        return {i: t for i, t in enumerate(self._graph.product(pieces)) if t is not None}
+
+    def _batched(self, rows: Tensor, out: Tensor) -> bool:
+        """False, now and for later rows, if some operation of the graph does not support vmap."""
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                products = torch.func.vmap(self._product)(rows)
+        except (RuntimeError, ValueError):
+            self._chunk = 1
+            return False
+        self._store(products, out, rows)
+        return True
+
+    def _store(self, products: dict[int, Tensor], out: Tensor, rows: Tensor) -> None:
+        # A product may be a view of `rows`, which `out` may overwrite.
+        memory = rows.untyped_storage().data_ptr()
+        for index, product in products.items():
+            if product.is_sparse:
+                products[index] = product.to_dense()
+            elif product.untyped_storage().data_ptr() == memory:
+                products[index] = product.clone()
+        for index, target in enumerate(self._graph.layout.split(out)):
+            if index in products:
+                target.copy_(products[index])
+            else:
+                target.zero_()

@@ -1,9 +1,13 @@
 """Symmetric operators that act on the rows of a block."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from lrsfn.curvature.coordinates import Coordinates
+from lrsfn.curvature.graph import REMEDY
+from lrsfn.curvature.layout import Layout
 from lrsfn_kernels.backends.interface import Backend, arithmetic_dtype
 from lrsfn_kernels.blocks import empty_block
 
@@ -26,21 +30,61 @@ class Operator:
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         """Q H Qᵀ for Q = `block`, in float64. Only the lower triangle is meant to be read."""
         rank = len(block)
-        chunk = self.chunk_rows(rank)
-        if block.numel() > _SMALL_BLOCK:
-            chunk = min(chunk, max(rank // 4, 1))
-        scratch = empty_block(chunk, self.size, self.dtype, self.device)
+        group = min(self.chunk_rows(rank), scratch_rows(block, self.size))
+        # Each group reads the block once more, so a group may span several chunks.
+        group *= scratch_rows(block, self.size) // group
+        scratch = empty_block(group, self.size, self.dtype, self.device)
         compressed = block.new_zeros(rank, rank, dtype=torch.float64)
-        for start in range(0, rank, chunk):
-            rows = block[start : start + chunk]
+        for start in range(0, rank, group):
+            rows = block[start : start + group]
             stop, products = start + len(rows), scratch[: len(rows)]
             self.multiply(rows, products)
             compressed[start:stop, :stop] = backend.project(block[:stop], products)
+        self._inspect(compressed[:group, :group], block)
         return compressed
 
+    def _inspect(self, corner: Tensor, block: Tensor) -> None:
+        """Sees the leading square of a compression, in which both triangles are computed."""
 
-# Scratch is held to a quarter of the block, unless the block is too small to matter.
-_SMALL_BLOCK = 1 << 22
+
+def scratch_rows(block: Tensor, length: int) -> int:
+    """How many rows of `length` fit in a fifth of the block, or in a size too small to matter."""
+    return min(max(max(block.numel() // 5, 1 << 23) // max(length, 1), 1), len(block))
+
+
+class Path(NamedTuple):
+    """How a parameter's part of the products is computed, and why."""
+
+    kind: str
+    reason: str
+
+
+class Hessian(Operator):
+    """The operator of a differentiated loss. `paths` has an entry per parameter, or one for all."""
+
+    def __init__(self, coordinates: Coordinates, layout: Layout, paths: list[Path]) -> None:
+        super().__init__(coordinates, layout.dtype, layout.device)
+        self.paths = paths * len(layout.params) if len(paths) == 1 else paths
+
+    def _inspect(self, corner: Tensor, block: Tensor) -> None:
+        """A wrong second derivative is seldom symmetric. Looking would stall a GPU's queue."""
+        if self.device.type != "cpu":
+            return
+        skew = (corner - corner.T).norm()
+        if not skew > 0.05 * corner.norm():
+            return
+        # Rounding is asymmetric too, but unlike a wrong formula it changes with the scale.
+        rows = block[: len(corner)].to(self.dtype)
+        plain, scaled = torch.empty_like(rows), 0.7 * rows
+        self.multiply(rows, plain)
+        self.multiply(scaled, scaled)
+        first, second = plain @ rows.T, scaled @ rows.T / 0.7
+        if (first - first.T).norm() > 30 * (first - second).norm() + 0.02 * first.norm():
+            raise RuntimeError(
+                f"the Hessian is {float(skew / corner.norm()):.0%} asymmetric, so an operation in "
+                f"the loss has a wrong second derivative (torch.autograd.gradgradcheck finds it); "
+                f"{REMEDY}"
+            )
 
 
 class DenseOperator(Operator):

@@ -1,0 +1,172 @@
+"""The gradient of a loss with its own graph, checked to be worth differentiating."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from lrsfn.curvature import costs, rewrites
+from lrsfn.curvature.custom_functions import is_known_wrong
+from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.second_order import Hooks, backward_pass
+
+DISCONNECTED = (
+    "the loss does not depend on the parameters; compute it from them inside the closure, "
+    "outside torch.no_grad(), and return it without .detach() or .item()"
+)
+REMEDY = (
+    "replace it, or wrap the closure in lrsfn.finite_differences(closure), whose products need "
+    "only gradients"
+)
+_LAYERS = {"MmBackward0", "AddmmBackward0", "ConvolutionBackward0"}
+# torch's own Functions that hand their gradients on unchanged.
+_TRANSPARENT = {"BackwardHookFunctionBackward", "_DDPSinkBackward"}
+
+
+@dataclass(eq=False)
+class Layer:
+    """A matrix product or convolution y of the loss, whose δ = ∂L/∂y has storage of its own."""
+
+    node: Any
+    delta: Tensor | None = None
+
+    def own_delta(self, outputs: rewrites.Gradients) -> rewrites.Gradients | None:
+        if outputs[0] is None:
+            return None
+        self.delta = outputs[0].clone()
+        return (self.delta,)
+
+
+class GradientGraph:
+    """`slopes[i]` is ∂L/∂params[i], or None where that does not depend on any parameter."""
+
+    def __init__(self, loss: Tensor, layout: Layout, hooks: Sequence[Hooks]) -> None:
+        self.layout, self._hooks = layout, list(hooks)
+        self._live = [p for p in layout.params if p.requires_grad]
+        nodes = _walk(loss)
+        _refuse_broken(nodes)
+        if not {id(p) for p in self._live} & {id(getattr(n, "variable", None)) for n in nodes}:
+            raise ValueError(DISCONNECTED)
+        sizes = [_output_size(node) for node in nodes]
+        self.elements, self.widest = sum(sizes), max(sizes)
+        self.untraced = _reason_not_to_trace(nodes, self.widest)
+        self.layers: list[Layer] = []
+        with ExitStack() as stack:
+            for node in nodes:
+                self._prepare(node, stack)
+            with self._differentiating():
+                found = torch.autograd.grad(loss, self._live, create_graph=True, allow_unused=True)
+                self.slopes = [
+                    slope.to_dense() if slope is not None and slope.requires_grad else None
+                    for slope in self._per_parameter(found)
+                ]
+
+    def _prepare(self, node: Any, stack: ExitStack) -> None:
+        name = type(node).__name__
+        if name in _LAYERS and not self.untraced:
+            self.layers.append(Layer(node))
+            stack.enter_context(node.register_prehook(self.layers[-1].own_delta))
+        if name == "ConvolutionBackward0":
+            stack.enter_context(node.register_hook(rewrites.plain_convolution))
+        elif name == "WeightNormInterfaceBackward0":
+            saved = {"v": node._saved_v, "g": node._saved_g, "dim": node._saved_dim}
+            stack.enter_context(
+                node.register_hook(functools.partial(rewrites.plain_weight_norm, **saved))
+            )
+        elif name == "BackwardHookFunctionBackward":
+            # A handle is the only way to the table that holds a module's backward hooks.
+            with node.register_hook(print) as handle:
+                self._hooks.append(handle.hooks_dict_ref())
+        elif hasattr(node, "_forward_cls"):
+            stack.enter_context(node.register_hook(functools.partial(_vet, node._forward_cls)))
+
+    def _per_parameter(self, values: Sequence[Tensor | None]) -> list[Tensor | None]:
+        found = dict(zip(map(id, self._live), values, strict=True))
+        return [found.get(id(p)) for p in self.layout.params]
+
+    @contextmanager
+    def _differentiating(self) -> Iterator[None]:
+        own = [p._backward_hooks for p in self._live if p._backward_hooks]
+        with backward_pass(self._hooks + own, self.layout.device):
+            yield
+
+    @contextmanager
+    def multiplying(self) -> Iterator[None]:
+        """The context in which to call `product`."""
+        try:
+            with self._differentiating():
+                yield
+        except RuntimeError as error:
+            if "derivative for" not in str(error) or "not implemented" not in str(error):
+                raise
+            raise RuntimeError(
+                f"the loss uses an operation with no second derivative ({error}); {REMEDY}"
+            ) from error
+
+    def product(self, directions: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """H v, both as one tensor per parameter. A direction with no slope is not read."""
+        pairs = [(g, v) for g, v in zip(self.slopes, directions, strict=True) if g is not None]
+        if not pairs:
+            return [None] * len(self.slopes)
+        slopes, weights = zip(*pairs, strict=True)
+        found = torch.autograd.grad(
+            slopes, self._live, weights, retain_graph=True, allow_unused=True
+        )
+        return self._per_parameter(found)
+
+
+def _walk(loss: Tensor) -> list[Any]:
+    if not loss.requires_grad:
+        return []
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
+    seen = {nodes[0], None}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def _output_size(node: Any) -> int:
+    return sum(math.prod(out.shape) for out in node._input_metadata if not out.is_nested_tensor)
+
+
+def _refuse_broken(nodes: Sequence[Any]) -> None:
+    for node in nodes:
+        if type(node).__name__ == "CheckpointFunctionBackward":
+            raise RuntimeError(
+                "reentrant checkpointing hides parameters from second derivatives; pass "
+                "use_reentrant=False to torch.utils.checkpoint.checkpoint"
+            )
+        if type(node).__name__ == "Error":
+            _refuse("a once_differentiable Function is differentiated inside the loss")
+
+
+def _reason_not_to_trace(nodes: Sequence[Any], widest: int) -> str | None:
+    for node in nodes:
+        name = type(node).__name__
+        # Such code may call kernels that a trace cannot see.
+        if name not in _TRANSPARENT and (hasattr(node, "_forward_cls") or name == "CppFunction"):
+            return f"the loss uses the custom Function {node.name()}"
+    return None if widest >= costs.SMALLEST_TRACED else "every tensor in the loss is small"
+
+
+def _vet(function: type, inputs: rewrites.Gradients, outputs: rewrites.Gradients) -> None:
+    name = function.__name__
+    if any(type(getattr(slope, "grad_fn", None)).__name__ == "Error" for slope in inputs):
+        _refuse(f"{name} is marked once_differentiable, so it has no second derivative")
+    if is_known_wrong(function):
+        _refuse(
+            f"the second derivative of {name} disagrees with finite differences, as it does when "
+            "backward reads an intermediate from ctx instead of recomputing it from saved inputs"
+        )
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise RuntimeError(f"{cause}; {REMEDY}")

@@ -1,0 +1,85 @@
+"""The settings under which a model can be differentiated twice."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from lrsfn.curvature.custom_functions import check_on_first_call
+from lrsfn.curvature.replay import frozen_statistics, watch_norms
+
+Hooks = dict[int, Callable[..., Any]]
+
+_RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+
+
+class _ForwardMode(TorchFunctionMode):
+    def __init__(self, hooks: list[Hooks]) -> None:
+        super().__init__()
+        self.hooks = hooks
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _RECURRENT:
+            with _unfused_recurrence():
+                return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.register_hook:
+            self.hooks.append(result.hooks_dict_ref())
+        return result
+
+
+@contextmanager
+def _unfused_recurrence() -> Iterator[None]:
+    """cuDNN's RNNs have no second derivative, and oneDNN's hide their matrix products.
+
+    The backends' own `flags()` would reset TF32 and determinism as well.
+    """
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    enabled = cudnn.enabled, mkldnn.enabled
+    cudnn.enabled = mkldnn.enabled = False
+    try:
+        yield
+    finally:
+        cudnn.enabled, mkldnn.enabled = enabled
+
+
+@contextmanager
+def _plain_kernels() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        # Nothing is compiled until the compiler is imported, and importing it takes a second.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def forward_pass(hooks: list[Hooks]) -> Iterator[None]:
+    """For user code whose curvature is wanted. Gradient hooks that it registers join `hooks`."""
+    with _plain_kernels(), watch_norms, check_on_first_call(), _ForwardMode(hooks):
+        yield
+
+
+@contextmanager
+def backward_pass(hooks: Iterable[Hooks], device: torch.device) -> Iterator[None]:
+    """For differentiating what `forward_pass` built, with the user's `hooks` silent.
+
+    A checkpointed segment runs forward again in here, and must pick the kernels it picked before.
+    """
+    silenced = {id(table): (table, dict(table)) for table in hooks if table}.values()
+    for table, _ in silenced:
+        table.clear()
+    try:
+        with _plain_kernels(), frozen_statistics(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for table, entries in silenced:
+            table.update(entries)
