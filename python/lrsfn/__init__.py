@@ -1,1 +1,8 @@
 """Low Rank Saddle Free Newton for PyTorch."""
+
+from lrsfn import reference
+from lrsfn.curvature import HessianOperator
+from lrsfn.linalg.randomized import randomized_eigh
+from lrsfn.optim.lrsfn import LRSFN
+
+__all__ = ["LRSFN", "HessianOperator", "randomized_eigh", "reference"]

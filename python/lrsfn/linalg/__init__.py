@@ -1,0 +1,1 @@
+"""Sketches, eigensolvers and the preconditioner, on operators."""

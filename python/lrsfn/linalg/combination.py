@@ -1,0 +1,52 @@
+"""A vector held as a combination of a block's rows, so that forming it can fuse with its use."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.blocks import small_tensor
+
+
+@functools.cache
+def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """A small tensor that is made once, and must not be changed."""
+    return small_tensor(values, device)
+
+
+@dataclass
+class Combination:
+    """scale ⊙ (coefficients[:-1] · block + coefficients[-1] · vector)"""
+
+    block: Tensor
+    coefficients: Tensor
+    vector: Tensor
+    scale: Tensor | None = None
+    # A bound on the elements, from a maker that knows one without a pass over the block.
+    bound: Tensor | None = None
+
+    @classmethod
+    def of(cls, vector: Tensor, weight: float = 1.0) -> "Combination":
+        return cls(vector[None][:0], constant((weight,), vector.device), vector)
+
+    def dense(self, backend: Backend) -> Tensor:
+        out = torch.empty_like(self.vector)
+        overwrite = constant((0.0, 1.0), out.device)[None]
+        self.add_to([out], overwrite, backend)
+        return out
+
+    def reach(self, backend: Backend) -> Tensor:
+        """A bound on the magnitude of every element; not finite if one of them is not."""
+        if self.bound is not None:
+            return self.bound
+        row = self.dense(backend)[None]
+        return backend.project(row, row)[0, 0].sqrt()
+
+    def add_to(
+        self, targets: list[Tensor], rates: Tensor, backend: Backend, enabled: Tensor | None = None
+    ) -> None:
+        backend.update(
+            targets, rates, self.block, self.coefficients, self.vector, self.scale, enabled
+        )

@@ -1,0 +1,1 @@
+"""The optimizers: one step loop, and the directions and step lengths that it is made of."""

@@ -1,0 +1,87 @@
+"""Writing to the parameters, with each group's learning rate and weight decay."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrsfn.curvature import Layout
+from lrsfn.linalg.combination import Combination, constant
+from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.blocks import small_tensor
+
+
+class Weights:
+    def __init__(self, layout: Layout, backend: Backend) -> None:
+        self.layout, self.backend = layout, backend
+        self._pairs: list[tuple[float, float]] = []
+        self._overwrite = constant((0.0, 1.0), layout.device).repeat(len(layout.params), 1)
+
+    def read_groups(self, groups: list[dict[str, Any]]) -> None:
+        """Take this step's rates from each parameter's group. `lr` becomes the largest."""
+        pairs = [(1 - float(g["lr"]) * float(g["weight_decay"]), float(g["lr"])) for g in groups]
+        if pairs == self._pairs:
+            return
+        self._pairs, self._rates = pairs, small_tensor(pairs, self.layout.device)
+        self.lr = max(lr for _, lr in pairs)
+        self.decays = any(keep != 1 for keep, _ in pairs)
+        self._uniform = all(lr == self.lr for _, lr in pairs)
+        self._relative_lr: Tensor | None = None
+
+    def relative_lr(self) -> Tensor | None:
+        """Each coordinate's learning rate over the largest; None if all are equal."""
+        if not self._uniform and self._relative_lr is None:
+            vector = torch.empty(
+                self.layout.size, dtype=self.layout.dtype, device=self.layout.device
+            )
+            for piece, (_, lr) in zip(vector.split(self.layout.sizes), self._pairs, strict=True):
+                piece.fill_(lr / self.lr)
+            self._relative_lr = vector
+        return self._relative_lr
+
+    def flat(self) -> Tensor:
+        """An exact copy: the working dtype holds every parameter's values."""
+        return self.layout.flatten(self.layout.params)
+
+    def advance(self, direction: Combination, enabled: Tensor | None) -> None:
+        """w ← (1 − lr · weight_decay) w + lr · direction"""
+        self._write(direction, self._rates, enabled)
+
+    def decay(self) -> None:
+        if self.decays:
+            torch._foreach_mul_(self.layout.params, [keep for keep, _ in self._pairs])
+
+    def move_to(self, origin: Tensor, direction: Tensor, size: float) -> None:
+        """w ← origin + size · direction"""
+        coefficients = small_tensor((size, 1.0), origin.device)
+        self._write(Combination(direction[None], coefficients, origin), self._overwrite, None)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Tensor]:
+        """Gives the current weights, and puts them back bit for bit if anything is raised."""
+        origin = self.flat()
+        try:
+            yield origin
+        except BaseException:
+            torch._foreach_copy_(self.layout.params, self.layout.split(origin))
+            raise
+
+    def overflow_check(self, reach: Tensor) -> Tensor:
+        """A value that is finite only if no weight can overflow by moving up to `reach`."""
+        # Under 1e30 a move is below half the spacing of the largest float32.
+        check = reach * (1e278 if self.layout.dtype == torch.float32 else 1e17)
+        if halves := [p for p in self.layout.params if p.dtype == torch.float16 and p.numel()]:
+            peak = torch.stack(torch._foreach_norm(halves, torch.inf)).max()
+            check = check + (peak + reach).half()
+        return check
+
+    def _write(self, combination: Combination, rates: Tensor, enabled: Tensor | None) -> None:
+        params = self.layout.params
+        targets = [p.contiguous() for p in params]
+        combination.add_to(targets, rates, self.backend, enabled)
+        for p, target in zip(params, targets, strict=True):
+            if target is not p:
+                p.copy_(target)
+        torch.autograd.graph.increment_version(params)
