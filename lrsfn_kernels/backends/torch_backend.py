@@ -10,8 +10,8 @@ from lrsfn_kernels.backends.interface import NULL_DIRECTION, Spectrum, arithmeti
 _WORD = 0xFFFFFFFF
 # Temporaries hold this many elements: within the cache on a CPU, few launches elsewhere.
 _CPU_SLAB, _DEVICE_SLAB = 1 << 19, 1 << 24
-# Sums of float32 products stay accurate over this many terms.
-_SHORT_SUM = 512
+# A CPU's matrix product keeps one running sum, whose error grows with its length.
+_CPU_SUM = 8192
 
 
 def _mix(word: Tensor, salt: Tensor | int = 0) -> Tensor:
@@ -31,8 +31,9 @@ def probe_bits(key: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def _slabs(block: Tensor) -> Iterator[slice]:
-    elements = _CPU_SLAB if block.device.type == "cpu" else _DEVICE_SLAB
-    width = max(elements // max(len(block), 1) // _SHORT_SUM, 1) * _SHORT_SUM
+    rows = max(len(block), 1)
+    on_cpu = block.device.type == "cpu"
+    width = max(min(_CPU_SLAB // rows, _CPU_SUM) if on_cpu else _DEVICE_SLAB // rows, 1)
     for start in range(0, block.shape[1], width):
         yield slice(start, min(start + width, block.shape[1]))
 

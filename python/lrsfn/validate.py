@@ -27,7 +27,7 @@ SLACK, MEDIAN_LIMIT, WORST_LIMIT = 1e-6, 2, 10
 
 
 class Case(NamedTuple):
-    """An indefinite Hessian with `nonzero` eigenvalues, which fall by `fall` over the first RANK."""
+    """An indefinite Hessian with `nonzero` eigenvalues, falling by `fall` over the first RANK."""
 
     fall: float
     nonzero: int
