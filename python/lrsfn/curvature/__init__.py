@@ -2,9 +2,11 @@
 
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.evaluation import Evaluation, Recording, evaluate
+from lrsfn.curvature.differences import finite_differences
 from lrsfn.curvature.hessian import HessianOperator
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import DenseOperator, Operator
+from lrsfn.curvature.paths import hessian_paths
 from lrsfn.curvature.replay import Replay
 
 __all__ = [
@@ -17,4 +19,6 @@ __all__ = [
     "Recording",
     "Replay",
     "evaluate",
+    "finite_differences",
+    "hessian_paths",
 ]

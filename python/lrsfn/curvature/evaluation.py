@@ -1,6 +1,8 @@
 """One call of user code, turned into a loss, a gradient and a Hessian operator."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +10,25 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature.backward_calls import BackwardCalls
+from lrsfn.curvature.differences import Differenced, DifferenceHessian
 from lrsfn.curvature.general import AutogradHessian
 from lrsfn.curvature.graph import DISCONNECTED, GradientGraph
 from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.operators import Operator
-from lrsfn.curvature.second_order import Hooks, forward_pass
+from lrsfn.curvature.operators import Hessian
+from lrsfn.curvature.pieces import PiecewiseHessian
+from lrsfn.curvature.replay import Replay, watch_norms
+from lrsfn.curvature.second_order import (
+    Hooks,
+    backward_pass,
+    forward_pass,
+    parameter_hooks,
+    silenced,
+)
+from lrsfn.curvature.traced.operator import TracedHessian
+from lrsfn.curvature.traced.rules import Untraceable
 
 Closure = Callable[[], Any]
+Loss = Closure | Sequence[Closure]
 
 
 @dataclass
@@ -22,11 +36,14 @@ class Evaluation:
     loss: Tensor  # detached and 0-d; the sum over all backward calls, if there were any
     result: Any  # what the closure returned, detached
     gradient: Tensor | None  # a fresh flat vector
-    hessian: Operator | None
+    hessian: Hessian | None
 
 
 class Recording:
-    """Watches user code that runs forward and backward. It may be entered several times."""
+    """Watches user code that runs forward and backward. It may be entered several times.
+
+    With `curvature`, the graphs of all its entries live until `evaluation()`.
+    """
 
     def __init__(self, layout: Layout, curvature: bool, compact: bool = True) -> None:
         self.layout, self.curvature, self.compact = layout, curvature, compact
@@ -58,34 +75,25 @@ class Recording:
         return evaluation
 
     def _finish(self, result: Any, gradient: bool) -> Evaluation:
-        params, losses = self.layout.params, self._calls.losses
-        self._calls.losses = []
+        losses, hooks = self._calls.losses, self._hooks
+        self._calls.losses, self._hooks = [], []
+        flat = hessian = None
         with torch.enable_grad():
-            loss = sum(losses[1:], losses[0]) if losses else _scalar(result)
-            flat = None
-            if gradient:
-                slopes = [p.grad for p in params] if losses else self._differentiate(loss)
-                if all(slope is None for slope in slopes):
-                    raise ValueError(DISCONNECTED)
-                flat = self.layout.flatten(slopes)
-            hessian = None
+            loss = _total(losses, result)
             if self.curvature:
-                hessian = AutogradHessian(GradientGraph(loss, self.layout, self._hooks), "")
+                graph = GradientGraph(loss, self.layout, hooks)
+            if gradient and losses:
+                flat = _flat(self.layout, [p.grad for p in self.layout.params])
+            elif gradient:
+                with backward_pass([], self.layout.device) if self.curvature else nullcontext():
+                    flat = _differentiate(loss, self.layout, keep_graph=self.curvature)
+            if self.curvature:
+                hessian = _operator(graph, self.compact)
         return Evaluation(loss.detach(), _detached(result), flat, hessian)
-
-    def _differentiate(self, loss: Tensor) -> list[Tensor | None]:
-        params = self.layout.params
-        live = [p for p in params if p.requires_grad]
-        if not loss.requires_grad or not live:
-            raise ValueError(DISCONNECTED)
-        slopes = iter(
-            torch.autograd.grad(loss, live, retain_graph=self.curvature, allow_unused=True)
-        )
-        return [next(slopes) if p.requires_grad else None for p in params]
 
 
 def evaluate(
-    closure: Closure,
+    closure: Loss,
     layout: Layout,
     *,
     gradient: bool = True,
@@ -95,24 +103,108 @@ def evaluate(
     """Call `closure` once. None if it returned None without calling backward.
 
     With `curvature` and no `gradient` this is a separate Hessian batch, and `.grad` is left as it
-    was. `compact=False` keeps the operator in flat coordinates.
+    was. `compact=False` keeps the operator in flat coordinates. The losses of a sequence of
+    closures add; its operator calls them again, one at a time, in each pass.
     """
-    recording = Recording(layout, curvature, compact)
-    kept = [(p, p.grad) for p in layout.params] if curvature and not gradient else []
-    for p, _ in kept:
-        p.grad = None
-    try:
+    if not callable(closure):
+        return _evaluate_pieces(closure, layout, gradient, curvature)
+    with _without_gradients(layout) if curvature and not gradient else nullcontext():
+        if curvature and isinstance(closure, Differenced):
+            replay = Replay()
+            with watch_norms:
+                evaluation = evaluate(closure, layout, gradient=gradient)
+            if evaluation is not None:
+                slope = functools.partial(_plain_gradient, closure, layout, replay)
+                evaluation.hessian = DifferenceHessian(slope, layout)
+            return evaluation
+        recording = Recording(layout, curvature, compact)
         with torch.enable_grad(), recording:
             result = closure()
-    finally:
-        for p, slope in kept:
-            p.grad = slope
     if result is None and not recording.saw_backward:
         return None
     return recording._finish(result, gradient)
 
 
-def _scalar(result: Any) -> Tensor:
+def hessian_of(closure: Loss, layout: Layout, compact: bool = True) -> Hessian:
+    evaluation = evaluate(closure, layout, gradient=False, curvature=True, compact=compact)
+    if evaluation is None or evaluation.hessian is None:
+        raise ValueError("the closure returned None; it must return the loss")
+    return evaluation.hessian
+
+
+def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: bool) -> Evaluation:
+    if not isinstance(closures, Sequence) or not closures or not all(map(callable, closures)):
+        raise TypeError(
+            f"the closure is a {type(closures).__name__}; pass a function that returns the loss, "
+            "or a list of such functions whose losses add"
+        )
+
+    def build(closure: Closure, replay: Replay) -> Hessian:
+        with replay.again():
+            return hessian_of(closure, layout, compact=False)
+
+    builders, losses, flat = [], [], None
+    for closure in closures:
+        builders.append(functools.partial(build, closure, Replay()))
+        with _without_gradients(layout), watch_norms:
+            piece = evaluate(closure, layout, gradient=gradient)
+        if piece is None:
+            raise ValueError("a closure in the list returned None; each must return its loss")
+        losses.append(piece.loss)
+        flat = piece.gradient if flat is None else flat + piece.gradient
+    loss = _total(losses, None)
+    return Evaluation(loss, loss, flat, PiecewiseHessian(builders, layout) if curvature else None)
+
+
+def _plain_gradient(closure: Closure, layout: Layout, replay: Replay) -> Tensor:
+    """The gradient of the loss itself, whatever the closure or its hooks do to `.grad`."""
+    calls = BackwardCalls(keep_graphs=True)
+    with replay.again(), _without_gradients(layout), torch.enable_grad():
+        with calls:
+            result = closure()
+        with silenced(parameter_hooks(layout.params)):
+            return _differentiate(_total(calls.losses, result), layout)
+
+
+@contextmanager
+def _without_gradients(layout: Layout) -> Iterator[None]:
+    kept = [p.grad for p in layout.params]
+    for p in layout.params:
+        p.grad = None
+    try:
+        yield
+    finally:
+        for p, slope in zip(layout.params, kept, strict=True):
+            p.grad = slope
+
+
+def _operator(graph: GradientGraph, compact: bool) -> Hessian:
+    if graph.untraced:
+        return AutogradHessian(graph, graph.untraced)
+    try:
+        return TracedHessian(graph, compact)
+    except Untraceable as reason:
+        return AutogradHessian(graph, str(reason))
+
+
+def _differentiate(loss: Tensor, layout: Layout, keep_graph: bool = False) -> Tensor:
+    live = [p for p in layout.params if p.requires_grad]
+    if not loss.requires_grad or not live:
+        raise ValueError(DISCONNECTED)
+    slopes = iter(torch.autograd.grad(loss, live, retain_graph=keep_graph, allow_unused=True))
+    return _flat(layout, [next(slopes) if p.requires_grad else None for p in layout.params])
+
+
+def _flat(layout: Layout, slopes: Sequence[Tensor | None]) -> Tensor:
+    if all(slope is None for slope in slopes):
+        raise ValueError(DISCONNECTED)
+    return layout.flatten(slopes)
+
+
+def _total(losses: Sequence[Tensor], result: Any) -> Tensor:
+    """The sum of the losses that backward was called on, or else the closure's result."""
+    if losses:
+        return sum(losses[1:], losses[0])
     if not isinstance(result, Tensor):
         raise TypeError(
             f"the closure returned a {type(result).__name__} and did not call backward; "

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from lrsfn.curvature import costs, rewrites
 from lrsfn.curvature.custom_functions import is_known_wrong
 from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.second_order import Hooks, backward_pass
+from lrsfn.curvature.second_order import Hooks, backward_pass, parameter_hooks
 
 DISCONNECTED = (
     "the loss does not depend on the parameters; compute it from them inside the closure, "
@@ -89,11 +89,8 @@ class GradientGraph:
         found = dict(zip(map(id, self._live), values, strict=True))
         return [found.get(id(p)) for p in self.layout.params]
 
-    @contextmanager
-    def _differentiating(self) -> Iterator[None]:
-        own = [p._backward_hooks for p in self._live if p._backward_hooks]
-        with backward_pass(self._hooks + own, self.layout.device):
-            yield
+    def _differentiating(self) -> AbstractContextManager[None]:
+        return backward_pass(self._hooks + parameter_hooks(self._live), self.layout.device)
 
     @contextmanager
     def multiplying(self) -> Iterator[None]:

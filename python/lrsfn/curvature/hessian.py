@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from lrsfn.curvature.evaluation import Closure, evaluate
+from lrsfn.curvature.evaluation import Loss, hessian_of
 from lrsfn.curvature.layout import Layout
 
 
@@ -16,12 +16,9 @@ class HessianOperator:
     parameters in order, each as `reshape(-1)` gives it.
     """
 
-    def __init__(self, closure: Closure, params: Iterable[Tensor]) -> None:
+    def __init__(self, closure: Loss, params: Iterable[Tensor]) -> None:
         layout = Layout(params)
-        evaluation = evaluate(closure, layout, gradient=False, curvature=True)
-        if evaluation is None or evaluation.hessian is None:
-            raise ValueError("the closure returned None; it must return the loss")
-        self.operator = evaluation.hessian
+        self.operator = hessian_of(closure, layout)
         self.shape = torch.Size((layout.size, layout.size))
         self.dtype, self.device = layout.dtype, layout.device
 

@@ -74,12 +74,22 @@ def backward_pass(hooks: Iterable[Hooks], device: torch.device) -> Iterator[None
 
     A checkpointed segment runs forward again in here, and must pick the kernels it picked before.
     """
-    silenced = {id(table): (table, dict(table)) for table in hooks if table}.values()
-    for table, _ in silenced:
+    no_autocast = torch.autocast(device.type, enabled=False)
+    with silenced(hooks), _plain_kernels(), frozen_statistics(), no_autocast:
+        yield
+
+
+def parameter_hooks(params: Iterable[Tensor]) -> list[Hooks]:
+    return [p._backward_hooks for p in params if p._backward_hooks]
+
+
+@contextmanager
+def silenced(hooks: Iterable[Hooks]) -> Iterator[None]:
+    saved = [(table, dict(table)) for table in hooks if table]
+    for table, _ in saved:
         table.clear()
     try:
-        with _plain_kernels(), frozen_statistics(), torch.autocast(device.type, enabled=False):
-            yield
+        yield
     finally:
-        for table, entries in silenced:
+        for table, entries in saved:
             table.update(entries)

@@ -1,0 +1,37 @@
+"""Showing how each parameter's Hessian products are computed."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lrsfn.curvature.evaluation import Loss
+from lrsfn.curvature.hessian import HessianOperator
+
+
+class ParameterPath(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    path: str
+    reason: str
+
+
+class Paths(list[ParameterPath]):
+    """Prints as a table."""
+
+    def __str__(self) -> str:
+        rows = [ParameterPath._fields, *[tuple(map(str, entry)) for entry in self]]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def hessian_paths(closure: Loss, params: nn.Module | Iterable[Tensor]) -> Paths:
+    """The path that each parameter's products take, and why. Pass the model to see names."""
+    if isinstance(params, nn.Module):
+        named = {name: p for name, p in params.named_parameters() if p.requires_grad}
+    else:
+        tensors = [params] if isinstance(params, Tensor) else params
+        named = {str(index): p for index, p in enumerate(tensors)}  # type: ignore[misc]
+    paths = HessianOperator(closure, named.values()).operator.paths
+    pairs = zip(named.items(), paths, strict=True)
+    return Paths(ParameterPath(name, tuple(p.shape), *path) for (name, p), path in pairs)

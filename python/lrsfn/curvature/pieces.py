@@ -1,0 +1,41 @@
+"""The Hessian of a batch that is too large for one graph."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lrsfn.curvature.coordinates import Coordinates
+from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.operators import Hessian, Operator, Path, scratch_rows
+from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.blocks import empty_block
+
+
+class PiecewiseHessian(Hessian):
+    """A sum of operators in flat coordinates, each built when needed and dropped before the next."""
+
+    def __init__(self, builders: Sequence[Callable[[], Operator]], layout: Layout) -> None:
+        path = Path("pieces", f"the loss is the sum of {len(builders)} closures")
+        super().__init__(Coordinates(layout.size), layout, [path])
+        self._builders = builders
+
+    def multiply(self, rows: Tensor, out: Tensor) -> None:
+        # `out` may be `rows`, which every piece needs, so the sum takes a block of its own.
+        total = empty_block(len(rows), self.size, self.dtype, self.device).zero_()
+        group = max(scratch_rows(total, self.size), 1)
+        scratch = empty_block(group, self.size, self.dtype, self.device)
+        for build in self._builders:
+            piece = build()
+            for source, target in zip(rows.split(group), total.split(group), strict=True):
+                products = scratch[: len(source)]
+                piece.multiply(source, products)
+                target += products
+            del piece
+        out.copy_(total)
+
+    def compress(self, block: Tensor, backend: Backend) -> Tensor:
+        compressed = block.new_zeros(len(block), len(block), dtype=torch.float64)
+        for build in self._builders:
+            compressed += build().compress(block, backend)
+        return compressed

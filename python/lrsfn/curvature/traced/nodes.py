@@ -1,0 +1,116 @@
+"""The nodes of a linear program, and walks over them."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Node:
+    """A tensor of `shape` that is linear in the direction. Its value is k of them, (k, *shape)."""
+
+    # A view may share memory with its first operand. Any other node's value is newly allocated.
+    is_view = False
+    # Multiply-adds per direction, and the size of the constant that they stream through.
+    work = weights = 0
+    # For a product of a tangent with a layer's δ, that layer.
+    crossing: Hashable | None = None
+
+    def __init__(self, operands: Sequence["Node"], shape: Sequence[int], dtype: torch.dtype):
+        self.operands, self.shape, self.dtype = tuple(operands), tuple(shape), dtype
+        self.size = math.prod(self.shape)
+
+    def run(self, *values: Any) -> Any:
+        raise NotImplementedError
+
+    def rebuilt(self, operands: Sequence["Node | None"]) -> "Node":
+        """The same operation on other operands. None is zero, and is never all of them."""
+        node = copy.copy(self)
+        node.operands = tuple(operand for operand in operands if operand is not None)
+        return node
+
+
+class Input(Node):
+    """A span of the direction."""
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        super().__init__((), shape, dtype)
+
+
+class Constant:
+    """A tensor that does not depend on the direction, and the forms made from it so far."""
+
+    def __init__(self, tensor: Tensor, layer: Hashable | None = None) -> None:
+        self.tensor, self.layer = tensor, layer
+        self._forms: dict[Hashable, Any] = {}
+
+    def form(self, key: Hashable, make: Callable[[Tensor], Any]) -> Any:
+        if key not in self._forms:
+            self._forms[key] = make(self.tensor)
+        return self._forms[key]
+
+    def like(self, value: Tensor) -> Tensor:
+        """The tensor, laid out as one direction of `value` is. Mixed layouts do not vectorise."""
+        if self.tensor.ndim < 2 or self.tensor.ndim != value.ndim - 1:
+            return self.tensor
+        order = memory_order(value.stride()[1:])
+        return self.form(order, lambda tensor: in_order(tensor, order))
+
+
+def memory_order(strides: Sequence[int]) -> Shape:
+    """Dimensions from the outermost in memory to the innermost."""
+    if 0 in strides:
+        return tuple(range(len(strides)))
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+
+
+def inverse(order: Sequence[int]) -> Shape:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
+    """`tensor`, dense in memory with its dimensions in `order`."""
+    return tensor.permute(*order).contiguous().permute(*inverse(order)) if order else tensor
+
+
+def ordered(roots: Iterable[Node | None], seen: set[Node] | None = None) -> list[Node]:
+    """The nodes under `roots` and not yet `seen`, each after its operands."""
+    seen = set() if seen is None else seen
+    nodes: list[Node] = []
+    # Recurrent models nest too deeply for recursion.
+    stack = [(root, False) for root in roots if root is not None][::-1]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            nodes.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack += [(operand, False) for operand in node.operands[::-1] if operand not in seen]
+    return nodes
+
+
+def consumers(nodes: Iterable[Node]) -> dict[Node, list[Node]]:
+    found: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for operand in node.operands:
+            found[operand].append(node)
+    return found
+
+
+def substitute(
+    roots: Sequence[Node | None], replacements: Mapping[Node, Node | None]
+) -> list[Node | None]:
+    """`roots` with some nodes replaced. None is zero, and removes whatever only it feeds."""
+    new = dict(replacements)
+    for node in ordered(roots, set(new)) if new else ():
+        if any(operand in new for operand in node.operands):
+            operands = [new.get(operand, operand) for operand in node.operands]
+            new[node] = node.rebuilt(operands) if any(operands) else None
+    return [root and new.get(root, root) for root in roots]
