@@ -1,8 +1,15 @@
 """Low Rank Saddle Free Newton for PyTorch."""
 
 from lrsfn import reference
-from lrsfn.curvature import HessianOperator
+from lrsfn.curvature import HessianOperator, finite_differences, hessian_paths
 from lrsfn.linalg.randomized import randomized_eigh
 from lrsfn.optim.lrsfn import LRSFN
 
-__all__ = ["LRSFN", "HessianOperator", "randomized_eigh", "reference"]
+__all__ = [
+    "LRSFN",
+    "HessianOperator",
+    "finite_differences",
+    "hessian_paths",
+    "randomized_eigh",
+    "reference",
+]

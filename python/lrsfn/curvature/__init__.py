@@ -1,8 +1,8 @@
 """From a closure to its loss, gradient and Hessian operator."""
 
 from lrsfn.curvature.coordinates import Coordinates
-from lrsfn.curvature.evaluation import Evaluation, Recording, evaluate
 from lrsfn.curvature.differences import finite_differences
+from lrsfn.curvature.evaluation import Evaluation, Recording, evaluate
 from lrsfn.curvature.hessian import HessianOperator
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import DenseOperator, Operator

@@ -165,7 +165,7 @@ def _truncates(like: Tensor) -> bool:
     return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
-_PARTS = {kind.__name__: kind for kind in (Plain, Reordered, Rows, Factored)}
+_PARTS: dict[Any, Any] = {kind.__name__: kind for kind in (Plain, Reordered, Rows, Factored)}
 
 
 class Coordinates:

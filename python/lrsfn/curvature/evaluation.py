@@ -151,7 +151,8 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
         if piece is None:
             raise ValueError("a closure in the list returned None; each must return its loss")
         losses.append(piece.loss)
-        flat = piece.gradient if flat is None else flat + piece.gradient
+        if piece.gradient is not None:
+            flat = piece.gradient if flat is None else flat.add_(piece.gradient)
     loss = _total(losses, None)
     return Evaluation(loss, loss, flat, PiecewiseHessian(builders, layout) if curvature else None)
 

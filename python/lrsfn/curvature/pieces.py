@@ -13,7 +13,7 @@ from lrsfn_kernels.blocks import empty_block
 
 
 class PiecewiseHessian(Hessian):
-    """A sum of operators in flat coordinates, each built when needed and dropped before the next."""
+    """A sum of flat operators, each built when it is needed and dropped before the next."""
 
     def __init__(self, builders: Sequence[Callable[[], Operator]], layout: Layout) -> None:
         path = Path("pieces", f"the loss is the sum of {len(builders)} closures")

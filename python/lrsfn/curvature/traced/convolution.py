@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,7 +67,7 @@ class Convolution:
 
     def node(self, wanted: str, given: str, tangent: Node, constant: Constant) -> Node:
         """The `wanted` one of "x", "w" and "y", from a `tangent` of the `given` and the third."""
-        if self.groups == 1 and not self.transposed and math.prod(self.x + self.y):
+        if self.groups == 1 and not self.transposed and 0 not in self.x + self.y:
             taps, positions = math.prod(self.w[2:]), math.prod(self.y) // self.w[0]
             if "w" in (wanted, given):
                 if taps == 1 or positions < min(self.w[0], taps * self.w[1]) or self.w[1] < 4:
@@ -157,7 +158,7 @@ class Fold(Node):
             [tap for tap in range(k) if any(0 <= at * s + tap * d - p < n for at in range(m))]
             for n, m, k, s, p, d in sides
         ]
-        self._taps = [(..., *tap, slice(None)) for tap in itertools.product(*live)]
+        self._taps: list[Any] = [(..., *tap, slice(None)) for tap in itertools.product(*live)]
 
     def run(self, patches: Tensor) -> Tensor:
         c = self._convolution

@@ -157,6 +157,6 @@ class Sum(Node):
 
 def total(node: Node, axes: Iterable[int], shape: Sequence[int]) -> Node:
     summed = {axis for axis in axes if node.shape[axis] != 1}
-    if summed and type(node) is Sum:
+    if summed and isinstance(node, Sum):
         node, summed = node.operands[0], summed | node.axes
     return reshape(Sum(node, summed) if summed else node, shape)

@@ -108,7 +108,7 @@ class Program:
         """Shallow outputs first; and no span is written until all its readers have run."""
         roots = [output.node for output in outputs]
         readers = consumers(ordered(roots))
-        stores = []
+        stores: list[tuple[Node, int | None]] = []
         for node, target, offset in sorted(outputs, key=lambda output: self._depth[output.node]):
             destination = self._note(_Span(target + 1, offset, node))
             alone = not readers[node] and roots.count(node) == 1

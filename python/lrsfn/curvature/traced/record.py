@@ -158,7 +158,7 @@ class _Recorder(TorchDispatchMode):
         memory = self._memory(tensor)
         if memory is not None and memory.dtype != tensor.dtype:
             raise Untraceable("the product reinterprets its numbers")
-        return memory and memory.view(_geometry(tensor))
+        return None if memory is None else memory.view(_geometry(tensor))
 
     def write(self, tensor: Tensor, node: Node) -> None:
         """Note that a new tensor, or a new view, holds `node`."""

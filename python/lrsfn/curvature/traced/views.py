@@ -44,7 +44,7 @@ class Permute(View):
 
 
 def permute(node: Node, order: Sequence[int]) -> Node:
-    if type(node) is Permute:
+    if isinstance(node, Permute):
         node, order = node.operands[0], [node.order[axis] for axis in order]
     return node if list(order) == sorted(order) else Permute(node, tuple(order))
 
