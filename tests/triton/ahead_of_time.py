@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from lrsfn_kernels.backends.interface import arithmetic_dtype
 from lrsfn_kernels.backends.triton_backend.backend import TritonBackend
-from lrsfn_kernels.backends.triton_backend.chip import FAST_FLOAT64, Chip
+from lrsfn_kernels.backends.triton_backend.chip import COMPILER_OPTIONS, FAST_FLOAT64, Chip
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class CompilingChip(Chip):
     compiled: list = field(default_factory=list)
 
     def launch(self, kernel, grid, *arguments, **options):
-        self.compiled.append(kernel.warmup(*arguments, grid=grid, **options))
+        self.compiled.append(kernel.warmup(*arguments, grid=grid, **options, **COMPILER_OPTIONS))
 
 
 def call(backend, primitive, rank, dtype, ragged):

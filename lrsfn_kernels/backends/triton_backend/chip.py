@@ -12,6 +12,9 @@ from lrsfn_kernels.backends.triton_backend.shapes import Shape, Shapes, shape_fo
 
 # Other chips run float64 at 1/32 of their float32 rate or less.
 FAST_FLOAT64 = ((8, 0), (9, 0), (10, 0))
+# Left to itself, ptxas may spill to save registers. Triton's default for fused multiply-adds
+# depends on its version.
+COMPILER_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
 # Triton loads 16 bytes at a time only if the address, the stride and the bound of the mask are all
 # multiples of this.
 _ALIGNMENT = 16
@@ -87,7 +90,7 @@ class Chip:
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         # Triton launches on the current stream of the current device, wherever the tensors are.
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-            kernel[grid](*arguments, **options)
+            kernel[grid](*arguments, **options, **COMPILER_OPTIONS)
 
 
 def describe(device: torch.device) -> Chip:
