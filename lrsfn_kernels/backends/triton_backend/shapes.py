@@ -1,4 +1,4 @@
-"""Every launch shape. They follow from sizes and layouts alone, so that a run repeats bit for bit."""
+"""Every launch shape. They follow from sizes and layouts alone, so runs repeat bit for bit."""
 
 from typing import NamedTuple
 
