@@ -8,9 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("triton")
-
-from lrsfn_kernels.backends.triton_backend import shapes  # noqa: E402
+from lrsfn_kernels.backends.triton_backend import shapes
 
 ROOT = Path(__file__).parents[2]
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for one program

@@ -47,7 +47,7 @@ class Chip:
     device: torch.device
     processors: int
     fast_float64: bool
-    widen_strips: bool = False
+    widen_strips: bool = False  # for the interpreter
 
     def product_type(self, dtype: torch.dtype) -> Any:
         return tl.float64 if self.fast_float64 or dtype == torch.float64 else tl.float32
@@ -73,10 +73,7 @@ class Chip:
 
         spans, slot = [], 0
         for table, start, stop in parts:
-            shape = shape_for(table, rank)
-            if block.dtype == torch.float64:  # the same bytes in a strip
-                shape = shape._replace(columns=max(shape.columns // 2, 16))
-            shape = self.fit(shape)
+            shape = self.fit(shape_for(table, rank).for_itemsize(block.itemsize))
             sharers = 1 if left is None else -(-len(left) // shape.tile) * -(-rank // shape.rows)
             strips = -(-(stop - start) // shape.columns)
             resident = self.processors * shape.resident // sharers

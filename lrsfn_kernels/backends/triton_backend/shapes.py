@@ -12,10 +12,17 @@ class Shape(NamedTuple):
     warps: int
     resident: int = 1  # programs that fit on one sm_90 processor, by registers and shared memory
     stages: int = 3  # strips in flight from memory
+    crowded: bool = False  # whether it lacks the registers to unpack bfloat16
 
     @property
     def rows(self) -> int:
         return self.tile * self.count
+
+    def for_itemsize(self, itemsize: int) -> "Shape":
+        """Strips are sized for float32."""
+        if itemsize == 8 or (itemsize == 2 and self.crowded):
+            return self._replace(columns=max(self.columns // 2, 16))
+        return self
 
     def options(self) -> dict[str, int]:
         return {
@@ -45,7 +52,7 @@ FUSED_GRAM_RANK = 32
 # Triton gives a 16 x 16 product to one warp, and any others repeat its work. 32 columns fill a
 # 128-byte line.
 _ONE_TILE = (
-    Shape(16, 1, 32, warps=1, resident=12),
+    Shape(16, 1, 32, warps=1, resident=8),
     Shape(32, 1, 16, warps=2, resident=4),
     Shape(64, 1, 16, warps=4, resident=2),
 )
@@ -53,14 +60,14 @@ GRAM = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=16),
         Shape(16, 2, 32, warps=1, resident=8),
-        Shape(16, 3, 32, warps=1, resident=8, stages=2),
-        Shape(32, 2, 32, warps=4, resident=2),
+        Shape(16, 3, 32, warps=1, resident=8, stages=2, crowded=True),
+        Shape(32, 2, 32, warps=4, resident=2, crowded=True),
     ),
     unaligned=_ONE_TILE,
 )
 TRANSFORM = Shapes(
     aligned=(
-        Shape(16, 1, 32, warps=1, resident=12),
+        Shape(16, 1, 32, warps=1, resident=8),
         Shape(32, 1, 32, warps=2, resident=4),
         Shape(16, 3, 32, warps=2, resident=4),
         Shape(64, 1, 32, warps=4, resident=2),

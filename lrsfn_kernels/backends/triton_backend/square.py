@@ -30,4 +30,4 @@ def store_rows(matrix: tensor, values: tensor, places: tensor, rank: tensor) -> 
 
 @triton.jit
 def is_finite(values: tensor) -> tensor:
-    return tl.max(tl.where(values - values == 0, 0, 1)) == 0
+    return tl.max(tl.where(tl.abs(values) < float("inf"), 0, 1)) == 0
