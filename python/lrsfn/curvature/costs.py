@@ -14,11 +14,11 @@ _ELEMENT, _CALL = 20, 400_000
 # Probes, Gram matrices, transforms and projections, per coordinate and row of the block.
 _ALGEBRA = 250
 # A tensor for a chunk of rows should stay this small on a CPU, so that a few fit in the cache.
-_CACHED_ELEMENTS = 1 << 18
+_CACHED_ELEMENTS = 3 << 18
 # From this size, one row makes a long enough call on a CPU, and vmap's copies only cost.
 LOOPED_ELEMENTS = 1 << 14
 # oneDNN's matrix product is up to twice as fast as BLAS, but takes 10 µs to start.
-SMALLEST_ONEDNN = 1 << 21
+SMALLEST_ONEDNN = 1 << 20
 
 
 def working_elements(device: torch.device) -> int:
@@ -40,7 +40,7 @@ def traced_chunk(
         return fitting
     typical = sum(size * size for size in sizes) // sum(sizes)
     shared, own = calls * _CALL + 2 * weights * _ELEMENT, work + sum(sizes) * _ELEMENT
-    return max(min(max(_CACHED_ELEMENTS // typical, 10 * shared // own), fitting), 1)
+    return max(min(max(_CACHED_ELEMENTS // typical, 20 * shared // own), fitting), 1)
 
 
 def autograd_chunk(device: torch.device, elements: int, widest: int) -> int:
@@ -68,6 +68,11 @@ def compact_pays(rows: int, columns: int, row_span: int, column_span: int) -> bo
     return 4 * products + factoring + size * _ALGEBRA < flat
 
 
+def unfolding_pays(rows: int, columns: int, channels: int) -> bool:
+    """Whether to unfold a constant into this matrix, and convolve by a product to `channels`."""
+    return channels >= 16 and columns >= 8 and rows * columns <= 1 << 21
+
+
 def cut_pays(size: int, saved_work: int, rank: int) -> bool:
     """Whether pairing a layer's `size` outputs directly beats the products that carry them on."""
-    return saved_work > size * (rank + 4 * _ELEMENT)
+    return saved_work > size * (4 * rank + 4 * _ELEMENT)

@@ -24,8 +24,8 @@ from lrsfn.curvature.second_order import (
     parameter_hooks,
     silenced,
 )
+from lrsfn.curvature.traced.nodes import Untraceable
 from lrsfn.curvature.traced.operator import TracedHessian
-from lrsfn.curvature.traced.rules import Untraceable
 
 Closure = Callable[[], Any]
 Loss = Closure | Sequence[Closure]

@@ -1,6 +1,5 @@
 """Any other linear operation of torch, applied to each direction."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,9 +81,9 @@ class Call(Node):
         self._loop = max(size, operands[0].size) >= costs.LOOPED_ELEMENTS
 
     def rebuilt(self, operands: Sequence[Node | None]) -> Node:
-        node, remaining = copy.copy(self), iter(operands)
+        node: Any = super().rebuilt(operands)
+        remaining = iter(operands)
         node._present = [present and next(remaining) is not None for present in self._present]
-        node.operands = tuple(filter(None, operands))
         return node
 
     def run(self, *values: Tensor) -> list[Tensor]:

@@ -46,6 +46,7 @@ class Compression:
         offsets: Mapping[Node, int],
         block: Tensor,
         dtype: torch.dtype,
+        samples_last: bool,
     ) -> None:
         self._dtype = dtype
         cuts = _choose_cuts(trace, readers, block)
@@ -63,7 +64,8 @@ class Compression:
                 terms = [term for term in terms if (term.leaf in crossed) == (kind == "cross")]
                 pieces = zip(weight.inputs, weight.write(terms), strict=True)
                 wanted += [(kind, offsets[source], node) for source, node in pieces]
-        sides = [_channels_last(side) for c, tangent in cuts for side in (c.operands[0], tangent)]
+        sides = [side for cotangent, tangent in cuts for side in (cotangent.operands[0], tangent)]
+        sides = [_as_stored(side, samples_last) for side in sides]
         nodes = substitute([node for _, _, node in wanted] + sides, replacements)
 
         self._pairings: list[_Pairing] = []
@@ -78,7 +80,7 @@ class Compression:
                 self._pair("cut", cotangent, self._stored)
                 self._outputs.append(Output(tangent, 2, self._stored))
                 self._stored += tangent.size
-        self._program = Program(offsets, self._outputs, block.device)
+        self._program = Program(offsets, self._outputs, block.device, samples_last)
 
     def _pair(self, kind: str, node: Node, partner: int) -> None:
         self._outputs.append(Output(node, 1, self._length))
@@ -111,8 +113,11 @@ class Compression:
         return compressed, compressed[:group, :group]
 
 
-def _channels_last(node: Node) -> Node:
+def _as_stored(node: Node, samples_last: bool) -> Node:
+    """Both sides of a pairing in the order that they have in memory, so that copies stream."""
     rank = len(node.shape)
+    if samples_last and rank == 2 and node.shape[0] > node.shape[1]:
+        return views.transpose(node)
     return views.permute(node, channels_last_order(rank)) if rank > 3 else node
 
 
@@ -122,20 +127,22 @@ def _vanishing(weights: Sequence[Weight], zeros: Sequence[Node]) -> set[Node]:
     return {leaf for leaf, node in zip(leaves, after, strict=True) if node is None}
 
 
+def _work_after(node: Node, readers: Readers) -> int:
+    return sum(_work_after(r, readers) if r.is_view else r.work for r in readers[node])
+
+
+def _is_computed(node: Node, readers: Readers) -> bool:
+    return _is_computed(node.operands[0], readers) if node.is_view else bool(readers[node])
+
+
 def _choose_cuts(trace: Trace, readers: Readers, block: Tensor) -> list[tuple[Node, Node]]:
     """The cuts that save most per stored number, while all directions' tangents fit."""
-
-    def saved(node: Node) -> int:
-        return sum(saved(reader) if reader.is_view else reader.work for reader in readers[node])
-
-    def is_computed(node: Node) -> bool:
-        return is_computed(node.operands[0]) if node.is_view else bool(readers[node])
-
+    saved = {cotangent: _work_after(cotangent, readers) for cotangent, _ in trace.cuts}
     room = max(costs.working_elements(block.device), block.numel() // 4) // len(block)
     chosen = []
-    for cotangent, tangent in sorted(trace.cuts, key=lambda c: -saved(c[0]) / max(c[0].size, 1)):
-        pays = costs.cut_pays(tangent.size, saved(cotangent), len(block))
-        if pays and tangent.size <= room and is_computed(tangent):
+    for cotangent, tangent in sorted(trace.cuts, key=lambda c: -saved[c[0]] / max(c[0].size, 1)):
+        pays = costs.cut_pays(tangent.size, saved[cotangent], len(block))
+        if pays and tangent.size <= room and _is_computed(tangent, readers):
             chosen.append((cotangent, tangent))
             room -= tangent.size
     return chosen

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lrsfn.curvature import costs
 from lrsfn.curvature.traced.calls import each_direction
 from lrsfn.curvature.traced.matmul import MatMul
 from lrsfn.curvature.traced.nodes import Constant, Node, Shape, in_order, inverse
@@ -68,13 +69,42 @@ class Convolution:
     def node(self, wanted: str, given: str, tangent: Node, constant: Constant) -> Node:
         """The `wanted` one of "x", "w" and "y", from a `tangent` of the `given` and the third."""
         if self.groups == 1 and not self.transposed and 0 not in self.x + self.y:
-            taps, positions = math.prod(self.w[2:]), math.prod(self.y) // self.w[0]
-            if "w" in (wanted, given):
-                if taps == 1 or positions < min(self.w[0], taps * self.w[1]) or self.w[1] < 4:
+            out, taps, inner = self.w[0], math.prod(self.w[2:]), math.prod(self.w[1:])
+            positions = math.prod(self.y) // out
+            heavy = taps == 1 or positions < min(out, inner)
+            if "w" not in (wanted, given):
+                if math.prod(self.x[2:]) <= taps:
+                    return self._dense(wanted, tangent, constant)
+            elif "y" in (wanted, given):
+                if heavy or costs.unfolding_pays(positions, inner, out):
                     return self._unfolded(wanted, given, tangent, constant)
-            elif math.prod(self.x[2:]) <= taps:
-                return self._dense(wanted, tangent, constant)
+            elif (
+                taps > 1
+                and set(self.stride) == {1}
+                and costs.unfolding_pays(positions, taps * out, self.w[1])
+                and not costs.compact_pays(inner, out, positions, positions)
+                and not costs.compact_pays(out, inner, positions, positions)
+            ):
+                return self._spread(wanted, tangent, constant)
+            elif heavy:
+                return self._unfolded(wanted, given, tangent, constant)
         return Convolve(self, wanted, given, tangent, constant)
+
+    def _spread(self, wanted: str, tangent: Node, delta: Constant) -> Node:
+        """Unfolds the constant δ onto the input's pixels, so that no tangent has to be unfolded."""
+
+        def spread(y: Tensor) -> Tensor:
+            taps = list(itertools.product(*map(range, self.w[2:])))
+            padded = y.new_zeros(1, self.x[0], *self.padded, self.w[0] * len(taps))
+            windows = self.windows(padded)
+            for index, tap in enumerate(taps):
+                windows[(..., *tap, slice(index, None, len(taps)))] = y.movedim(1, -1)
+            return self.crop(padded).reshape(-1, padded.shape[-1])
+
+        matrix = delta.form((self, "spread"), spread)
+        product = MatMul(to_rows(tangent, self.w[1]), matrix if wanted == "x" else matrix.T, True)
+        product.crossing = delta.layer
+        return from_rows(product, getattr(self, wanted))
 
     def _unfolded(self, wanted: str, given: str, tangent: Node, constant: Constant) -> Node:
         out, inner = self.w[0], math.prod(self.w[1:])
@@ -114,6 +144,15 @@ class Convolution:
         matrix = matrix.T if wanted == "y" else matrix
         product = MatMul(to_rows(tangent, len(matrix)), matrix, False)
         return from_rows(product, getattr(self, wanted))
+
+    @property
+    def padded(self) -> list[int]:
+        return [n + 2 * p for n, p in zip(self.x[2:], self.padding, strict=True)]
+
+    def crop(self, padded: Tensor) -> Tensor:
+        for axis, (length, start) in enumerate(zip(self.x[2:], self.padding, strict=True)):
+            padded = padded.narrow(axis + 2, start, length)
+        return padded
 
     def windows(self, padded: Tensor) -> Tensor:
         """A view (k, n, *positions, *taps, channels) of a padded (k, n, *space, channels)."""
@@ -162,15 +201,12 @@ class Fold(Node):
 
     def run(self, patches: Tensor) -> Tensor:
         c = self._convolution
-        space = [n + 2 * p for n, p in zip(c.x[2:], c.padding, strict=True)]
-        padded = patches.new_zeros(len(patches), c.x[0], *space, c.x[1])
+        padded = patches.new_zeros(len(patches), c.x[0], *c.padded, c.x[1])
         windows = c.windows(padded)
         patches = patches.reshape(windows.shape)
         for tap in self._taps:
             windows[tap].add_(patches[tap])
-        for axis, (length, start) in enumerate(zip(c.x[2:], c.padding, strict=True)):
-            padded = padded.narrow(axis + 2, start, length)
-        return padded.movedim(-1, 2)
+        return c.crop(padded).movedim(-1, 2)
 
 
 class Convolve(Node):

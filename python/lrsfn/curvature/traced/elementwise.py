@@ -115,8 +115,9 @@ class Scale(Pointwise):
             self._constant = Constant(self._constant.tensor * self._scale)
 
     def run(self, *values: Tensor, out: Tensor | None = None) -> Tensor:
-        factor = self._scale if self._constant is None else self._constant.like(values[0])
-        return torch.mul(values[0], factor, out=out)
+        if self._constant is None:
+            return torch.mul(values[0], self._scale, out=out)
+        return torch.mul(values[0], self._constant.like(values[0] if out is None else out), out=out)
 
 
 class Accumulate(Pointwise):
@@ -129,7 +130,8 @@ class Accumulate(Pointwise):
         total, value = values
         if self._constant is None:
             return torch.add(total, value, alpha=self._scale, out=out)
-        return torch.addcmul(total, value, self._constant.like(total), value=self._scale, out=out)
+        constant = self._constant.like(total if out is None else out)
+        return torch.addcmul(total, value, constant, value=self._scale, out=out)
 
 
 def _joint(left: Shape, right: Shape) -> Shape:
@@ -152,11 +154,14 @@ class Sum(Node):
         self.axes, self._batched = axes, [axis + 1 for axis in sorted(axes)]
 
     def run(self, value: Tensor) -> Tensor:
+        if len(self.axes) > 1 and 0 in self.axes and value.stride(self._batched[-1]) == 1:
+            # Summing over both ends of a tensor at once does not vectorise.
+            return value.sum(self._batched[1:], keepdim=True).sum(1, keepdim=True)
         return value.sum(self._batched, keepdim=True)
 
 
 def total(node: Node, axes: Iterable[int], shape: Sequence[int]) -> Node:
     summed = {axis for axis in axes if node.shape[axis] != 1}
     if summed and isinstance(node, Sum):
-        node, summed = node.operands[0], summed | node.axes
+        summed, node = summed | node.axes, node.operands[0]
     return reshape(Sum(node, summed) if summed else node, shape)

@@ -1,6 +1,7 @@
 """Products of a tangent with a constant matrix."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -11,35 +12,76 @@ from lrsfn.curvature.traced.nodes import Constant, Node
 
 
 class MatMul(Node):
-    """`operand @ matrix`, or `matrix @ operand` if `left`. The result is row-major."""
+    """`operand @ matrix`, or `matrix @ operand` if `left`.
+
+    Either way, each direction is (free, inner) and meets a constant (inner, new). Wherever the
+    strides allow, all directions are stacked into one product.
+    """
 
     def __init__(self, operand: Node, matrix: Tensor, left: bool) -> None:
         rows, columns = operand.shape
         shape = (len(matrix), columns) if left else (rows, matrix.shape[1])
         super().__init__([operand], shape, operand.dtype)
-        self.matrix, self.left, self._dense = matrix, left, _dense(matrix)
-        self.work, self.weights = self.size * (rows if left else columns), matrix.numel()
+        self.matrix, self.left = matrix, left
+        self._constant = _dense(matrix.T if left else matrix)
+        if self._constant.shape[1] < 8:
+            # BLAS treats a few contiguous columns as fast matrix-vector products.
+            self._constant = self._constant.T.contiguous().T
+        self.sides = columns if left else rows, *self._constant.shape
+        self.work, self.weights = math.prod(self.sides), matrix.numel()
 
     def elementwise(self) -> Node:
         """The same as a `Combine`, which can fold into its neighbours. For outer products only."""
         return combine([(self.operands[0], Factor(1.0, Constant(self.matrix)))], self.shape)
 
     def run(self, value: Tensor) -> Tensor:
-        count, rows, inner = value.shape
-        matrix = self._dense
-        if self.left:
-            if count > 1 and value.stride(1) == 1 and inner < len(matrix):
-                # The constant is the larger factor: read it once, for all directions side by side.
-                wide = _product(matrix, value.mT.reshape(count * inner, rows).T)
-                return wide.view(len(matrix), count, inner).transpose(0, 1)
-            if not _suits_onednn(matrix, len(matrix), rows, inner):
-                return torch.bmm(matrix.expand(count, -1, -1), value)
-            results = [_product(matrix, one) for one in value]
-            return torch.stack(results) if count > 1 else results[0][None]
-        # Stacking directions copies any operand but a row-major one, which a wide matrix repays.
-        if value.is_contiguous() or matrix.shape[1] >= 128:
-            return _product(value.reshape(count * rows, inner), matrix).view(count, *self.shape)
-        return torch.bmm(value, matrix.expand(count, -1, -1))
+        """The result is row-major, as autograd's is, unless it is far cheaper to transpose."""
+        free, inner, new = self.sides
+        value = value.mT if self.left else value
+        by_rows = value.stride(2) == 1
+        if by_rows and not self.left:
+            result = self._rows(value, value.stride(1) > value.stride(0))
+        elif not self.left and 2 * new > inner and new >= 128:
+            result = self._rows(value, False)
+        elif by_rows and len(value) > 1 and min(free, new) < 32 and inner >= 32:
+            # One direction alone would make a thin product.
+            result = self._columns(value.reshape(-1, inner).T, len(value))
+        elif _suits_onednn(value, new, inner, free) and (self.left or 2 * new <= inner):
+            each = [_product(self._transposed, one.T) for one in value]
+            result = (torch.stack(each) if len(each) > 1 else each[0][None]).mT
+        elif self.left:
+            result = torch.bmm(self._constant.T.expand(len(value), -1, -1), value.mT).mT
+        else:
+            result = torch.bmm(value, self._constant.expand(len(value), -1, -1))
+        return result.mT if self.left else result
+
+    def run_samples_last(self, value: Tensor) -> Tensor:
+        """For activations stored (width, directions, samples), where the longest side is samples.
+
+        In this layout every product of a narrow network is one row-major matrix product.
+        """
+        free, inner, new = self.sides
+        value = value.mT if self.left else value
+        if free > max(inner, new):
+            result = self._columns(value.permute(2, 0, 1).reshape(inner, -1), len(value))
+        else:
+            result = self._rows(value, True)
+        return result.mT if self.left else result
+
+    def _rows(self, value: Tensor, interleaved: bool) -> Tensor:
+        value = value.transpose(0, 1) if interleaved else value
+        first, second, inner = value.shape
+        result = _product(value.reshape(first * second, inner), self._constant)
+        result = result.view(first, second, self.sides[2])
+        return result.transpose(0, 1) if interleaved else result
+
+    def _columns(self, stacked: Tensor, count: int) -> Tensor:
+        free, _, new = self.sides
+        return _product(self._transposed, stacked).view(new, count, free).permute(1, 2, 0)
+
+    @functools.cached_property
+    def _transposed(self) -> Tensor:
+        return self._constant.T.contiguous()
 
 
 def matmul(operand: Node, matrix: Tensor, left: bool = False) -> Node:
@@ -57,7 +99,7 @@ def _has_onednn() -> bool:
 
 
 def _suits_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
-    large = rows * inner * columns >= costs.SMALLEST_ONEDNN and min(inner, columns) >= 16
+    large = rows * inner * columns >= costs.SMALLEST_ONEDNN and min(inner, columns) >= 8
     return large and like.is_cpu and like.dtype == torch.float32 and _has_onednn()
 
 

@@ -1,6 +1,5 @@
 """The nodes of a linear program, and walks over them."""
 
-import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -10,6 +9,10 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+
+
+class Untraceable(Exception):
+    """The product does something that a linear program cannot express."""
 
 
 class Node:
@@ -31,8 +34,9 @@ class Node:
 
     def rebuilt(self, operands: Sequence["Node | None"]) -> "Node":
         """The same operation on other operands. None is zero, and is never all of them."""
-        node = copy.copy(self)
-        node.operands = tuple(operand for operand in operands if operand is not None)
+        node = object.__new__(type(self))
+        node.__dict__ = self.__dict__.copy()
+        node.operands = tuple(filter(None, operands))
         return node
 
 
@@ -57,10 +61,13 @@ class Constant:
 
     def like(self, value: Tensor) -> Tensor:
         """The tensor, laid out as one direction of `value` is. Mixed layouts do not vectorise."""
-        if self.tensor.ndim < 2 or self.tensor.ndim != value.ndim - 1:
-            return self.tensor
-        order = memory_order(value.stride()[1:])
-        return self.form(order, lambda tensor: in_order(tensor, order))
+        strides = value.stride()[1:]
+        if strides not in self._forms:
+            order = memory_order(strides)
+            fits = 1 < self.tensor.ndim == len(order)
+            laid = self.form(("order", order), lambda t: in_order(t, order) if fits else t)
+            self._forms[strides] = laid
+        return self._forms[strides]
 
 
 def memory_order(strides: Sequence[int]) -> Shape:

@@ -1,5 +1,6 @@
 """The Hessian operator that runs a recorded program."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,9 +18,22 @@ from lrsfn.curvature.traced.weights import choose
 from lrsfn_kernels.backends.interface import Backend
 
 
+@contextmanager
+def _paused_collector() -> Iterator[None]:
+    """A program's many short-lived objects have no cycles, but would trigger full collections."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class TracedHessian(Hessian):
     """Holds constants but no graph. Raises Untraceable for a product that needs plain autograd."""
 
+    @_paused_collector()
     def __init__(self, graph: GradientGraph, compact: bool) -> None:
         layout = graph.layout
         self._trace = trace = record(graph)
@@ -77,11 +91,18 @@ class TracedHessian(Hessian):
             for span in self._zeros:
                 out[:, span] = 0
 
+    @_paused_collector()
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         with self._running():
             if len(block) not in self._compressions:
                 self._compressions[len(block)] = Compression(
-                    self._trace, self._readers, self._weights, self._offsets, block, self.dtype
+                    self._trace,
+                    self._readers,
+                    self._weights,
+                    self._offsets,
+                    block,
+                    self.dtype,
+                    self._program.samples_last,
                 )
             compressed, corner = self._compressions[len(block)].run(block, backend)
             self._inspect(corner, block)

@@ -1,6 +1,7 @@
 """Running a linear program on a chunk of directions, in an order that holds little memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from lrsfn.curvature import costs
 from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.elementwise import ONE, Accumulate, Combine, Pointwise, Scale
+from lrsfn.curvature.traced.matmul import MatMul
 from lrsfn.curvature.traced.nodes import Node, consumers, ordered
 
 
@@ -58,15 +60,23 @@ class Program:
     """The first target may be the directions themselves, if its spans are those of the inputs."""
 
     def __init__(
-        self, inputs: Mapping[Node, int], outputs: Sequence[Output], device: torch.device
+        self,
+        inputs: Mapping[Node, int],
+        outputs: Sequence[Output],
+        device: torch.device,
+        samples_last: bool | None = None,
     ) -> None:
+        _keep_heap()
         self._depth: dict[Node, int] = {}
         self._base: dict[Node, Node] = {}
         lowered = {node: self._note(_Span(0, offset, node)) for node, offset in inputs.items()}
         for node in ordered([output.node for output in outputs], set(lowered)):
             lowered[node] = self._lower(node, [lowered[operand] for operand in node.operands])
         nodes = self._schedule([output._replace(node=lowered[output.node]) for output in outputs])
-        peak = self._compile(nodes)
+        self.samples_last = (
+            _is_narrow_network(nodes, inputs) if samples_last is None else samples_last
+        )
+        peak = self._compile(nodes, self.samples_last)
         made = [node for node in nodes if node.operands and not node.is_view]
         work, weights = sum(node.work for node in made), sum(node.weights for node in made)
         sizes = [node.size for node in made]
@@ -127,8 +137,8 @@ class Program:
                         waits.setdefault(base.offset, []).append(node)
         nodes: list[Node] = []
         seen: set[Node] = set()
-        for store, span in stores:
-            nodes += self._deepest_first([*store.operands, *waits.get(span, ()), store], seen)
+        for last, span in stores:
+            nodes += self._deepest_first([*last.operands, *waits.get(span, ()), last], seen)
         return nodes
 
     def _may_overwrite(self, node: Node, offset: int) -> bool:
@@ -152,7 +162,7 @@ class Program:
                 stack += [(o, False) for o in sorted(node.operands, key=self._depth.__getitem__)]
         return nodes
 
-    def _compile(self, nodes: Sequence[Node]) -> int:
+    def _compile(self, nodes: Sequence[Node], samples_last: bool) -> int:
         """Makes the steps, and returns the most elements that one direction holds at a time."""
         slots = {node: index + 1 for index, node in enumerate(nodes)}
         last = {operand: node for node in nodes for operand in node.operands}
@@ -175,6 +185,10 @@ class Program:
                 and node.operands[0] not in overlapping
             ):
                 run = _in_place(node)
+            elif samples_last and isinstance(node, Pointwise) and len(node.shape) == 2:
+                run = _samples_last(node)
+            elif samples_last and isinstance(node, MatMul):
+                run = node.run_samples_last
             finished = [slots[operand] for operand in node.operands if last[operand] is node]
             operands = [slots[operand] for operand in node.operands] or [0]
             self._steps.append(_Step(run, operands, slots[node], finished))
@@ -187,6 +201,38 @@ class Program:
 
 def _in_place(node: Pointwise) -> Callable[..., Tensor]:
     return lambda *values: node.run(*values, out=values[0])
+
+
+def _samples_last(node: Pointwise) -> Callable[..., Tensor]:
+    order = (1, 0, 2) if node.shape[0] < node.shape[1] else (2, 0, 1)
+
+    def run(*values: Tensor) -> Tensor:
+        shape, device = (values[0].shape[0], *node.shape), values[0].device
+        out = torch.empty_permuted(shape, order, dtype=node.dtype, device=device)
+        return node.run(*values, out=out)
+
+    return run
+
+
+def _is_narrow_network(nodes: Sequence[Node], inputs: Iterable[Node]) -> bool:
+    """Whether nearly everything is a matrix with more samples than any weight is wide."""
+    width = max(max(node.shape, default=1) for node in inputs)
+    made = [node for node in nodes if node.operands and not node.is_view]
+    fitting = [
+        node
+        for node in made
+        if isinstance(node, Pointwise | MatMul) and len(node.shape) == 2 and max(node.shape) > width
+    ]
+    return sum(node.size for node in fitting) > 0.6 * sum(node.size for node in made)
+
+
+@functools.cache
+def _keep_heap() -> None:
+    """glibc returns freed memory to the system beyond twice the largest block yet freed.
+
+    Freeing one large block raises that mark, which spares each chunk its page faults.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def even_chunk(rows: int, most: int) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,9 @@ from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.calls import BROADCASTING, Call
 from lrsfn.curvature.traced.elementwise import fold
 from lrsfn.curvature.traced.matmul import MatMul
-from lrsfn.curvature.traced.nodes import Constant, Input, Node, inverse, memory_order
-from lrsfn.curvature.traced.rules import RULES, SKIPPED, Untraceable
-from lrsfn.curvature.traced.views import Geometry
+from lrsfn.curvature.traced.memory import geometry_of, note, read
+from lrsfn.curvature.traced.nodes import Constant, Input, Node, Untraceable
+from lrsfn.curvature.traced.rules import RULES, SKIPPED
 
 
 @dataclass
@@ -39,15 +39,15 @@ def record(graph: GradientGraph) -> Trace:
     # The values that flow through the recording are never used, so nothing is initialised.
     directions = [p.new_empty(p.shape) for p in params]
     for direction, node in zip(directions, inputs, strict=True):
-        recorder.write(direction, node)
+        note(direction, node)
     cotangents: dict[int, Node] = {}
     tangents: dict[int, Node] = {}
     with ExitStack() as stack:
         for index, layer in enumerate(graph.layers):
-            _mark(layer, index, recorder, cotangents, tangents, stack)
+            _mark(layer, index, cotangents, tangents, stack)
         with graph.multiplying(), recorder:
             products = graph.product(directions)
-    outputs = [None if product is None else recorder.read(product) for product in products]
+    outputs = [None if product is None else read(product) for product in products]
     cuts = [(node, tangents[index]) for index, node in cotangents.items() if index in tangents]
     sources = recorder.sources()
     fold([*filter(None, outputs), *[tangent for _, tangent in cuts]])
@@ -57,7 +57,6 @@ def record(graph: GradientGraph) -> Trace:
 def _mark(
     layer: Layer,
     index: int,
-    recorder: "_Recorder",
     cotangents: dict[int, Node],
     tangents: dict[int, Node],
     stack: ExitStack,
@@ -65,15 +64,15 @@ def _mark(
     """Whatever flows back into δ is the tangent of y, since the gradient is linear in δ."""
 
     def note_tangent(flowing: tuple[Tensor | None]) -> None:
-        if flowing[0] is not None and (node := recorder.read(flowing[0])):
+        if flowing[0] is not None and (node := read(flowing[0])):
             tangents[index] = node
 
     def note_cotangent(flowing: tuple[Tensor | None]) -> tuple[Tensor] | None:
-        if flowing[0] is None or not (node := recorder.read(flowing[0])):
+        if flowing[0] is None or not (node := read(flowing[0])):
             return None
         cotangents[index] = views.View([node], node.shape, node.dtype)
         own = flowing[0].new_empty(node.shape)
-        recorder.write(own, cotangents[index])
+        note(own, cotangents[index])
         return (own,)
 
     if layer.delta is not None:
@@ -83,66 +82,24 @@ def _mark(
             stack.enter_context(layer.node.register_prehook(note_cotangent))
 
 
-def _geometry(tensor: Tensor) -> Geometry:
-    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
-
-
-def _dense_order(geometry: Geometry, length: int) -> Sequence[int] | None:
-    """The order of dimensions in memory, if the geometry covers a storage of `length` once."""
-    _, shape, strides = geometry
-    order, expected = memory_order(strides), 1
-    for axis in reversed(order):
-        if shape[axis] != 1 and strides[axis] != expected:
-            return None
-        expected *= shape[axis]
-    return order if expected == length else None
-
-
-class _Memory:
-    """What a storage holds: its first view covers all of it, and the others are known so far."""
-
-    def __init__(self, tensor: Tensor, geometry: Geometry, node: Node) -> None:
-        self.length = tensor.untyped_storage().nbytes() // tensor.itemsize
-        self.views, self.dtype = {geometry: node}, tensor.dtype
-
-    def flat(self) -> Node:
-        geometry, node = next(iter(self.views.items()))
-        order = _dense_order(geometry, self.length)
-        if order is None:
-            return views.Overwrite(None, node, geometry, self.length)
-        return views.reshape(views.permute(node, order), [self.length])
-
-    def view(self, geometry: Geometry) -> Node:
-        if geometry not in self.views:
-            order = _dense_order(geometry, self.length)
-            if order is None:
-                node: Node = views.Strided(self.flat(), geometry)
-            else:
-                node = views.reshape(self.flat(), [geometry[1][axis] for axis in order])
-                node = views.permute(node, inverse(order))
-            self.views[geometry] = node
-        return self.views[geometry]
-
-
 @functools.cache
-def _classify(operation: Any) -> tuple[str, Any]:
-    """The kind of an operation, and the one without side effects that computes its value."""
+def _classify(operation: Any) -> tuple[str, Any, Any]:
+    """An operation's kind, the one without side effects that computes its value, and its rule."""
     packet = operation.overloadpacket.__name__
-    if packet.endswith("_like") or packet.startswith("new_"):
-        return "unrelated", operation
-    if torch.Tag.inplace_view in operation.tags or (operation.is_view and operation not in RULES):
-        # Such a result is found from its strides when it is read.
-        return "unrelated", operation
-    if not operation._schema.is_mutable:
-        return "pure", operation
-    twins = getattr(torch.ops.aten, packet[:-1], None) if packet.endswith("_") else None
-    twin = getattr(twins, operation._overloadname, None)
-    return "unknown" if twin is None else "writing", twin
+    # A view with no rule is found from its strides when it is read.
+    is_view = torch.Tag.inplace_view in operation.tags or operation.is_view
+    if packet.endswith("_like") or packet.startswith("new_") or is_view and operation not in RULES:
+        return "unrelated", operation, None
+    if operation._schema.is_mutable:
+        twins = getattr(torch.ops.aten, packet[:-1], None) if packet.endswith("_") else None
+        twin = getattr(twins, operation._overloadname, None)
+        return "unknown" if twin is None else "writing", twin, RULES.get(twin)
+    # Only the shape of a result is needed, so the costly and the common are not run at all.
+    kind = "elementwise" if packet in ("add", "div", "mul", "neg", "sub") else "pure"
+    return "skipped" if operation in SKIPPED else kind, operation, RULES.get(operation)
 
 
 class _Recorder(TorchDispatchMode):
-    """Tangents are recognised by their storage, so views and in-place writes need no tracking."""
-
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._device, self._weight_sizes = layout.device, set(layout.sizes)
@@ -154,117 +111,112 @@ class _Recorder(TorchDispatchMode):
         """Compilation is off here already, and the default guard against it imports it."""
         return False
 
-    def read(self, tensor: Tensor) -> Node | None:
-        memory = self._memory(tensor)
-        if memory is not None and memory.dtype != tensor.dtype:
-            raise Untraceable("the product reinterprets its numbers")
-        return None if memory is None else memory.view(_geometry(tensor))
-
-    def write(self, tensor: Tensor, node: Node) -> None:
-        """Note that a new tensor, or a new view, holds `node`."""
-        self._check(tensor)
-        memory = self._memory(tensor)
-        if memory is None:
-            memory = _Memory(tensor, _geometry(tensor), node)
-            vars(tensor.untyped_storage())["lrsfn_memory"] = memory
-        memory.views.setdefault(_geometry(tensor), node)
-
     def sources(self) -> list[Tensor]:
-        counters = []
+        counters, nothing = [], {}
         for tensor, version in self._sources:
             if tensor._version != version:
                 raise Untraceable("the product overwrites one of its coefficients")
+            if tensor.dtype not in nothing:
+                nothing[tensor.dtype] = tensor.new_empty(0)
             counters.append(tensor.detach())
-            counters[-1].data = tensor.new_empty(0)
+            counters[-1].data = nothing[tensor.dtype]
         return counters
 
-    def _memory(self, tensor: Tensor) -> _Memory | None:
-        if tensor.layout != torch.strided:
-            return None
-        return getattr(tensor.untyped_storage(), "lrsfn_memory", None)
-
-    def _check(self, result: Any) -> None:
-        plain = type(result) is Tensor and result.layout == torch.strided and not result.is_nested
-        if not (plain and result.is_floating_point() and result.device == self._device):
-            raise Untraceable("the product makes something other than dense, real tensors")
-
-    def _overwrite(self, tensor: Tensor, node: Node) -> None:
-        self._check(tensor)
-        memory, geometry = self._memory(tensor), _geometry(tensor)
-        new = _Memory(tensor, geometry, node)
-        if memory is not None and node.size != memory.length:
-            whole = views.Overwrite(memory.flat(), node, geometry, memory.length)
-            new.views = {(0, (memory.length,), (1,)): whole, geometry: node}
-        vars(tensor.untyped_storage())["lrsfn_memory"] = new
-
-    def _has_tangent(self, values: Any) -> bool:
-        for value in values:
-            if isinstance(value, Tensor):
-                if self._memory(value) is not None:
-                    return True
-            elif type(value) is list and self._has_tangent(value):
-                return True
-        return False
-
-    def _translate(self, value: Any) -> Any:
-        if type(value) is list:
-            return [self._translate(item) for item in value]
-        if not isinstance(value, Tensor):
-            return value
-        if node := self.read(value):
-            return node
-        if value.layout != torch.strided or value.is_nested or value.is_complex():
-            raise Untraceable("the product reads something other than dense, real tensors")
-        storage = value.untyped_storage()
-        key = id(storage), _geometry(value), value.dtype
-        if key not in self._constants:
-            self._constants[key] = Constant(value.detach(), getattr(storage, "lrsfn_layer", None))
-            if not value.is_inference():
-                self._sources.append((value, value._version))
-        return self._constants[key]
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if kwargs and self._has_tangent(kwargs.values()):
+        kwargs, (kind, operation, rule) = kwargs or {}, _classify(func)
+        tangents: list[Tensor] = []
+        if kwargs and _tangents_in(kwargs.values(), tangents) and tangents:
             raise Untraceable(f"the product passes {func} a tangent by keyword")
-        kind, operation = _classify(func) if self._has_tangent(args) else ("unrelated", func)
-        if kind == "unrelated":
+        arguments = [] if kind == "unrelated" else _tangents_in(args, tangents)
+        if not tangents:
             return func(*args, **kwargs)
         if kind == "unknown" or types:
             raise Untraceable(f"the product uses {func}")
-        operands = list(args)
-        if kind == "writing" and self._memory(args[0]) is None:
-            operands[0] = args[0].clone()
-        arguments = [self._translate(value) for value in operands]
-        if operation in SKIPPED and (nodes := RULES[operation](None, *arguments, **kwargs)):
-            if isinstance(nodes, Node):
-                return self._blank(nodes)
-            return tuple(node and self._blank(node) for node in nodes)
-        strides = [t.stride() for t in _tensors(operands) if self._memory(t) is not None]
-        result = func(*args, **kwargs)
-        results = [result] if not isinstance(result, tuple | list) else list(result)
-        results = [tensor for tensor in results if tensor is not None]
+        if kind == "writing" and isinstance(arguments[0], Tensor):
+            arguments[0] = arguments[0].clone()
+        arguments = self._with_constants(arguments)
+        if kind == "skipped":
+            if nodes := rule(None, *arguments, **kwargs):
+                if isinstance(nodes, Node):
+                    return self._blank(nodes)
+                return tuple(node and self._blank(node) for node in nodes)
+            rule = None
+        if kind == "elementwise" and _is_model(tangents[0], args):
+            result = torch.empty_like(tangents[0])
+        else:
+            result = func(*args, **kwargs)
+        results = (
+            [t for t in result if t is not None] if type(result) in (tuple, list) else [result]
+        )
         for tensor in results:
             self._check(tensor)
-        rule = None if operation in SKIPPED else RULES.get(operation)
-        node = rule and rule(result, *arguments, **kwargs)
-        nodes = [node] if node else _calls(operation, arguments, kwargs, results, strides)
+        nodes = rule and rule(result, *arguments, **kwargs)
+        nodes = [nodes] if isinstance(nodes, Node) else nodes
+        if not nodes or len(nodes) != len(results):
+            nodes = _calls(operation, arguments, kwargs, results, [t.stride() for t in tangents])
         for tensor, node in zip(results, nodes, strict=True):
-            (self._overwrite if kind == "writing" else self.write)(tensor, node)
+            note(tensor, node, overwritten=kind == "writing")
         return result
+
+    def _check(self, result: Any) -> None:
+        plain = type(result) is Tensor and result.layout is torch.strided and not result.is_nested
+        if not (plain and result.dtype.is_floating_point and result.device == self._device):
+            raise Untraceable("the product makes something other than dense, real tensors")
+
+    def _with_constants(self, values: list[Any]) -> list[Any]:
+        for index, value in enumerate(values):
+            if type(value) is list:
+                self._with_constants(value)
+            elif isinstance(value, Tensor):
+                values[index] = self._constant(value)
+        return values
+
+    def _constant(self, tensor: Tensor) -> Constant:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.dtype.is_complex:
+            raise Untraceable("the product reads something other than dense, real tensors")
+        storage = tensor.untyped_storage()
+        key = id(storage), geometry_of(tensor), tensor.dtype
+        constant = self._constants.get(key)
+        if constant is None:
+            layer = storage.__dict__.get("lrsfn_layer")
+            constant = self._constants[key] = Constant(tensor.detach(), layer)
+            if not tensor.is_inference():
+                self._sources.append((tensor, tensor._version))
+        return constant
 
     def _blank(self, node: Node) -> Tensor:
         # At batch 1 a weight's terms are outer products, and its rules need them as they are.
         if isinstance(node, MatMul) and node.work == node.size not in self._weight_sizes:
             node = node.elementwise()
         tensor = torch.empty(node.shape, dtype=node.dtype, device=self._device)
-        self.write(tensor, node)
+        note(tensor, node)
         return tensor
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    items = [item for value in values for item in (value if type(value) is list else [value])]
-    return [item for item in items if isinstance(item, Tensor)]
+def _tangents_in(values: Iterable[Any], found: list[Tensor]) -> list[Any]:
+    """`values` with nodes in place of tangents, which are also added to `found`."""
+    replaced = []
+    for value in values:
+        if type(value) is list:
+            value = _tangents_in(value, found)
+        elif isinstance(value, Tensor) and (node := read(value)):
+            found.append(value)
+            value = node
+        replaced.append(value)
+    return replaced
+
+
+def _is_model(tangent: Tensor, arguments: Sequence[Any]) -> bool:
+    """Whether an elementwise result will have the shape and type of `tangent`."""
+    for value in arguments:
+        if value is tangent or type(value) in (int, float):
+            continue
+        if not isinstance(value, Tensor) or (value.shape, value.dtype) != (
+            tangent.shape,
+            tangent.dtype,
+        ):
+            return False
+    return True
 
 
 def _calls(

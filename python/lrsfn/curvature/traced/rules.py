@@ -16,16 +16,12 @@ from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.convolution import Convolution
 from lrsfn.curvature.traced.elementwise import ONE, Factor, combine, total
 from lrsfn.curvature.traced.matmul import MatMul
-from lrsfn.curvature.traced.nodes import Constant, Node
+from lrsfn.curvature.traced.nodes import Constant, Node, Untraceable
 
 aten = torch.ops.aten
 RULES: dict[Any, Callable[..., Any]] = {}
-# Recording needs only the shape of a result, so the costly operations are not run at all.
+# The rules for these work out the result's shape themselves, and are given None for it.
 SKIPPED = {aten.mm.default, aten.convolution.default, aten.convolution_backward.default}
-
-
-class Untraceable(Exception):
-    """The product does something that a linear program cannot express."""
 
 
 def rule(*operations: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -192,6 +188,31 @@ def _sum(result: Tensor, node: Node, axes: Any = None, keep: bool = False, **opt
 @rule(aten.mean.default, aten.mean.dim)
 def _mean(result: Tensor, node: Node, *arguments: Any, **options: Any) -> Node:
     return _divide(result, _sum(result, node, *arguments), node.size / max(result.numel(), 1))
+
+
+@rule(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(result: Any, node: Any, *arguments: Any) -> list[Node] | None:
+    """As sums and coefficients, it folds with its own second derivative, which is made of those."""
+    *constants, training, epsilon, mask = arguments
+    if any(isinstance(constant, Node) for constant in constants):
+        return None
+    x, weight, *statistics = [constant and constant.tensor for constant in constants]
+    if x.dtype not in (torch.float32, torch.float64):
+        return None
+    mean, spread = (
+        statistics[2:] if training else (statistics[0], (statistics[1] + epsilon).rsqrt())
+    )
+    channels, axes = (1, -1, *[1] * (x.ndim - 2)), [0, *range(2, x.ndim)]
+    normal = Constant((x - mean.view(channels)) * spread.view(channels))
+    gain = Constant((spread if weight is None else spread * weight).view(channels))
+    shift = total(node, axes, gain.tensor.shape)
+    stretch = total(combine([(node, Factor(1.0, normal))], x.shape), axes, gain.tensor.shape)
+    terms, share = [(node, ONE)], -x.shape[1] / x.numel()
+    if training:
+        terms += [(shift, Factor(share)), (stretch, Factor(share, normal))]
+    slope = combine([(combine(terms, x.shape), Factor(1.0, gain))], x.shape)
+    slopes = slope, views.reshape(stretch, x.shape[1:2]), views.reshape(shift, x.shape[1:2])
+    return [slope for slope, wanted in zip(slopes, mask, strict=True) if wanted]
 
 
 def _only_tangent(**roles: Any) -> tuple[str, Node, Constant]:

@@ -45,7 +45,7 @@ class Permute(View):
 
 def permute(node: Node, order: Sequence[int]) -> Node:
     if isinstance(node, Permute):
-        node, order = node.operands[0], [node.order[axis] for axis in order]
+        order, node = [node.order[axis] for axis in order], node.operands[0]
     return node if list(order) == sorted(order) else Permute(node, tuple(order))
 
 
