@@ -6,6 +6,7 @@ import torch
 from lrsfn import validate
 from lrsfn_kernels.backends.interface import arithmetic_dtype
 from lrsfn_kernels.backends.torch_backend import TorchBackend
+from lrsfn_kernels.backends.triton_backend import shapes
 from lrsfn_kernels.blocks import empty_block, probe_key
 from tests.matrices import F64, relative_error
 
@@ -80,3 +81,11 @@ def test_update_finds_each_of_many_targets(backend_for, device, fast_float64):
 @pytest.mark.parametrize("case", [validate.CASES[2], validate.CASES[6]], ids=str)
 def test_accuracy_contract_without_fast_float64(backend_for, device, case):
     assert validate.judge(backend_for(fast_float64=False), device, case, seeds=2).holds
+
+
+def test_no_element_of_an_in_place_tile_is_loaded_by_two_threads():
+    """Triton spreads a tile over the threads, and repeats it if there are more of those."""
+    depths = [(shape.tile, shape) for table in shapes.TRANSFORM for shape in table]
+    depths += [(shapes.TALL_DEPTH, shape) for shape in shapes.TALL_TRANSFORM]
+    for rows, shape in depths:
+        assert rows * shape.for_itemsize(8).columns >= 32 * shape.warps

@@ -12,7 +12,6 @@ class Shape(NamedTuple):
     warps: int
     resident: int = 1  # programs that fit on one sm_90 processor, by registers and shared memory
     stages: int = 3  # strips in flight from memory
-    crowded: bool = False  # whether it lacks the registers to unpack bfloat16
 
     @property
     def rows(self) -> int:
@@ -20,8 +19,8 @@ class Shape(NamedTuple):
 
     def for_itemsize(self, itemsize: int) -> "Shape":
         """Strips are sized for float32."""
-        if itemsize == 8 or (itemsize == 2 and self.crowded):
-            return self._replace(columns=max(self.columns // 2, 16))
+        if itemsize == 8:
+            return self._replace(columns=max(self.columns // 2, 16), stages=3)
         return self
 
     def options(self) -> dict[str, int]:
@@ -60,11 +59,13 @@ GRAM = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=16),
         Shape(16, 2, 32, warps=1, resident=8),
-        Shape(16, 3, 32, warps=1, resident=8, stages=2, crowded=True),
-        Shape(32, 2, 32, warps=4, resident=2, crowded=True),
+        Shape(16, 3, 32, warps=1, resident=8, stages=2),
+        Shape(32, 2, 32, warps=4, resident=2),
     ),
     unaligned=_ONE_TILE,
 )
+# Unpacking bfloat16 takes the registers that the larger sets of tiles need.
+BFLOAT16_GRAM = GRAM._replace(aligned=(*GRAM.aligned[:2], Shape(64, 1, 32, warps=4, resident=2)))
 TRANSFORM = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=8),
@@ -90,6 +91,7 @@ TALL_TRANSFORM = (
     Shape(256, 1, 32, warps=8, stages=2),
     Shape(512, 1, 16, warps=8, stages=1),
 )
+TALL_DEPTH = 16  # rows read at a time: the fewest that `tl.dot` takes
 SMALL = (Shape(16, 1, 16, warps=1), Shape(32, 1, 32, warps=4), Shape(64, 1, 64, warps=8))
 PROBES = Shape(1, 1, 4096, warps=4)
 UPDATE = Shape(1, 8, 512, warps=4)

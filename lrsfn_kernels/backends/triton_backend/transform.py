@@ -15,6 +15,7 @@ from lrsfn_kernels.backends.triton_backend.gram import gram
 from lrsfn_kernels.backends.triton_backend.shapes import (
     FUSED_GRAM_RANK,
     ONE_PROGRAM_RANK,
+    TALL_DEPTH,
     TALL_TRANSFORM,
     TRANSFORM,
     shape_for,
@@ -31,8 +32,6 @@ from lrsfn_kernels.backends.triton_backend.tiles import (
     strip_columns,
     zero_tiles,
 )
-
-_DEPTH = 16  # rows that the tall kernel reads at a time: the least that `tl.dot` takes
 
 
 @triton.jit(do_not_specialize=["rank", "matrix", "scales", "steps"])
@@ -115,9 +114,9 @@ def _transform_tall(chip: Chip, block: Tensor, matrix: Tensor, scales: Tensor) -
         tall_transform_kernel,
         (-(-length // shape.columns),),
         *(block, block.stride(0), rank, matrix, scales, length),
-        chip.loop_bound(-(-rank // _DEPTH)),
+        chip.loop_bound(-(-rank // TALL_DEPTH)),
         PRODUCT=chip.product_type(block.dtype),
-        DEPTH=_DEPTH,
+        DEPTH=TALL_DEPTH,
         TILE=shape.tile,
         COLUMNS=shape.columns,
         num_warps=shape.warps,

@@ -33,12 +33,11 @@ def whitener_of(gram: tensor, rank: tensor, floor: tensor, cutoff: tensor) -> tl
         stretches = tl.where(lanes == chosen, tl.sqrt(inverse), stretches)
         places = tl.where(lanes == chosen, step, places)
 
-        # With a clamped pivot the coupling is only reduced, which `removed` accounts for.
+        # Below the floor the couplings are rounding, and eliminating them would amplify it.
         coupling = tl.where(places < 0, tl.sum(tl.where(rows == chosen, gram, 0.0), 0), 0.0)
-        multiples = coupling * inverse
-        removed = coupling * (2 - largest * inverse)
-        gram -= multiples[:, None] * removed[None, :]
-        diagonal -= multiples * removed
+        multiples = coupling * tl.where(largest < floor * squared_length, 0.0, inverse)
+        gram -= multiples[:, None] * coupling[None, :]
+        diagonal -= multiples * coupling
         combinations -= multiples[:, None] * combination[None, :]
         step += 1
     return tl.where(finite, stretches[:, None] * combinations, float("nan")), places
