@@ -53,7 +53,7 @@ def each_direction(function: Any, values: Sequence[Tensor], loop: bool) -> list[
 
 
 def _empty_stack(like: Tensor, count: int) -> Tensor:
-    strides = torch.empty_like(like, device="meta").stride()
+    strides = torch.empty_like(like).stride()
     return like.new_empty_strided((count, *like.shape), (like.numel(), *strides))
 
 
