@@ -3,10 +3,12 @@
 from lrsfn import reference
 from lrsfn.curvature import HessianOperator, finite_differences, hessian_paths
 from lrsfn.linalg.randomized import randomized_eigh
+from lrsfn.optim.full_batch import FullBatchLRSFN
 from lrsfn.optim.lrsfn import LRSFN
 
 __all__ = [
     "LRSFN",
+    "FullBatchLRSFN",
     "HessianOperator",
     "finite_differences",
     "hessian_paths",

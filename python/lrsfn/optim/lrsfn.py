@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -10,9 +9,9 @@ from lrsfn.arguments import FRACTION, POSITIVE, integer, one_of
 from lrsfn.curvature import Layout
 from lrsfn.linalg.combination import Combination, constant
 from lrsfn.optim.base import CurvatureOptimizer
-from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength, trusted_radius
+from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
-from lrsfn.optim.sketched import SketchedDirection
+from lrsfn.optim.sketched import SketchedDirection, automatic_damping
 from lrsfn_kernels.backends.interface import Backend
 
 
@@ -46,8 +45,7 @@ class SaddleFreeDirection(SketchedDirection):
     def _damping_rule(self, step: Step, point: Point) -> Tensor:
         if step.options["damping"] != "auto":
             return constant((float(step.options["damping"]), 0.0, 0.0), self.layout.device)
-        floor = (point.gradient_norm / trusted_radius(step)).clamp_min_(1e-25)
-        return torch.cat((floor[None], constant((1.0, 1e-4), floor.device)))
+        return automatic_damping(step, point)
 
 
 class LRSFN(CurvatureOptimizer):

@@ -36,10 +36,13 @@ class Step:
         """In float64, and the same at any thread count."""
         return self.weights.backend.project(left[None], right[None])[0, 0]
 
-    def checked(self, evaluation: Evaluation) -> Point:
+    def point(self, evaluation: Evaluation) -> Point:
         gradient = evaluation.gradient
         assert gradient is not None
-        point = Point(evaluation.loss, gradient, self.dot(gradient, gradient).sqrt())
+        return Point(evaluation.loss, gradient, self.dot(gradient, gradient).sqrt())
+
+    def checked(self, evaluation: Evaluation) -> Point:
+        point = self.point(evaluation)
         self.guard.require_finite(point.loss, Status.NON_FINITE_LOSS)
         self.guard.require_finite(point.gradient_norm, Status.NON_FINITE_GRADIENT)
         return point
@@ -49,7 +52,6 @@ class Move(NamedTuple):
     size: float | Tensor
     # Set by a search that ends with the gradient known; the next iteration starts there.
     arrival: Point | None = None
-    displacement: Tensor | None = None
 
 
 class Part:
