@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 
@@ -8,17 +6,20 @@ from tests.curvature.oracle import assert_matches, dense_hessian, hessian_of, ki
 
 # Models small enough for a dense Hessian would all take plain autograd, so each path is forced.
 _PATHS = {
-    "loop": {"SMALLEST_TRACED": sys.maxsize, "autograd_chunk": lambda *shapes: 1},
-    "vmap": {"SMALLEST_TRACED": sys.maxsize},
+    "loop": {"tracing_pays": lambda *shapes: False, "autograd_chunk": lambda *shapes: 1},
+    "vmap": {"tracing_pays": lambda *shapes: False},
     "traced": {
-        "SMALLEST_TRACED": 0,
+        "tracing_pays": lambda *shapes: True,
         "cut_pays": lambda *shapes: False,
         "traced_chunk": lambda *shapes: 3,
+        "unfolding_pays": lambda *shapes: False,
     },
     "compact": {
-        "SMALLEST_TRACED": 0,
+        "tracing_pays": lambda *shapes: True,
         "SMALLEST_COMPACT": 0,
         "LOOPED_ELEMENTS": 0,
+        "LOOPED_CONVOLUTION": 0,
+        "unfolding_pays": lambda *shapes: True,
         "compact_pays": lambda rows, columns, x, delta: x < columns and delta < rows,
         "cut_pays": lambda size, saved, rank: saved > 0,
     },

@@ -114,7 +114,7 @@ def test_paths_give_names_and_reasons():
     w = torch.ones(3, requires_grad=True)
     assert lrsfn.hessian_paths(lambda: w.prod(), [w])[0][2:] == (
         "autograd",
-        "every tensor in the loss is small",
+        "the loss is too small to repay tracing",
     )
 
 

@@ -5,8 +5,6 @@ Work is counted in multiply-adds of a wide matrix product.
 
 import torch
 
-# Tracing costs tens of microseconds an operation, which tensors below this size never repay.
-SMALLEST_TRACED = 2048
 # A weight below this size is cheaper to carry than to factor.
 SMALLEST_COMPACT = 1 << 14
 # One element's trip through the cache, and one call into torch.
@@ -17,6 +15,8 @@ _ALGEBRA = 250
 _CACHED_ELEMENTS = 3 << 18
 # From this size, one row makes a long enough call on a CPU, and vmap's copies only cost.
 LOOPED_ELEMENTS = 1 << 14
+# Likewise for the work of one row's convolution.
+LOOPED_CONVOLUTION = 1 << 22
 # oneDNN's matrix product is up to twice as fast as BLAS, but takes 10 µs to start.
 SMALLEST_ONEDNN = 1 << 20
 
@@ -26,6 +26,11 @@ def working_elements(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // 32
     return 1 << 28
+
+
+def tracing_pays(operations: int, elements: int, weights: int) -> bool:
+    """Tracing has a fixed cost per operation of the loss, and saves in proportion to its size."""
+    return elements + 8 * weights >= 4096 * operations
 
 
 def traced_chunk(

@@ -54,7 +54,7 @@ class GradientGraph:
             raise ValueError(DISCONNECTED)
         sizes = [_output_size(node) for node in nodes]
         self.elements, self.widest = sum(sizes), max(sizes)
-        self.untraced = _reason_not_to_trace(nodes, self.widest)
+        self.untraced = _reason_not_to_trace(nodes, self.elements, layout.size)
         self.layers: list[Layer] = []
         with ExitStack() as stack:
             for node in nodes:
@@ -145,13 +145,14 @@ def _refuse_broken(nodes: Sequence[Any]) -> None:
             _refuse("a once_differentiable Function is differentiated inside the loss")
 
 
-def _reason_not_to_trace(nodes: Sequence[Any], widest: int) -> str | None:
+def _reason_not_to_trace(nodes: Sequence[Any], elements: int, weights: int) -> str | None:
     for node in nodes:
         name = type(node).__name__
         # Such code may call kernels that a trace cannot see.
         if name not in _TRANSPARENT and (hasattr(node, "_forward_cls") or name == "CppFunction"):
             return f"the loss uses the custom Function {node.name()}"
-    return None if widest >= costs.SMALLEST_TRACED else "every tensor in the loss is small"
+    pays = costs.tracing_pays(len(nodes), elements, weights)
+    return None if pays else "the loss is too small to repay tracing"
 
 
 def _vet(function: type, inputs: rewrites.Gradients, outputs: rewrites.Gradients) -> None:

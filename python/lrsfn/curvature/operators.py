@@ -48,8 +48,8 @@ class Operator:
 
 
 def scratch_rows(block: Tensor, length: int) -> int:
-    """How many rows of `length` fit in a fifth of the block, or in a size too small to matter."""
-    return min(max(max(block.numel() // 5, 1 << 23) // max(length, 1), 1), len(block))
+    """How many rows of `length` fit in an eighth of the block, or in a size too small to matter."""
+    return min(max(max(block.numel() // 8, 1 << 23) // max(length, 1), 1), len(block))
 
 
 class Path(NamedTuple):

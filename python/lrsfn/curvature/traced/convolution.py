@@ -7,7 +7,6 @@ its products are written as matrix products with the unfolded input, which the w
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,7 +97,8 @@ class Convolution:
             padded = y.new_zeros(1, self.x[0], *self.padded, self.w[0] * len(taps))
             windows = self.windows(padded)
             for index, tap in enumerate(taps):
-                windows[(..., *tap, slice(index, None, len(taps)))] = y.movedim(1, -1)
+                where: Any = (..., *tap, slice(index, None, len(taps)))
+                windows[where] = y.movedim(1, -1)
             return self.crop(padded).reshape(-1, padded.shape[-1])
 
         matrix = delta.form((self, "spread"), spread)
@@ -166,14 +166,14 @@ class Convolution:
         windows = self.windows(F.pad(x.movedim(2, -1), widths).contiguous())
         return windows.reshape(len(x), -1, math.prod(self.w[2:]) * x.shape[2])
 
-    def native(self, wanted: str, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
+    def native(self, wanted: str, groups: int, x: Tensor, w: Tensor, y: Tensor) -> Tensor:
         """The wanted one is read only for its shape and layout."""
         settings = self.stride, self.padding, self.dilation, self.transposed, self.output_padding
         if wanted == "y":
-            return torch.ops.aten.convolution.default(x, w, None, *settings, self.groups)
+            return torch.ops.aten.convolution.default(x, w, None, *settings, groups)
         mask = [wanted == "x", wanted == "w", False]
         backward = torch.ops.aten.convolution_backward.default
-        return backward(y, x, w, None, *settings, self.groups, mask)[wanted == "w"]
+        return backward(y, x, w, None, *settings, groups, mask)[wanted == "w"]
 
 
 class Unfold(Node):
@@ -223,16 +223,29 @@ class Convolve(Node):
         self.crossing = constant.layer if self._third == "y" else None
 
     def run(self, value: Tensor) -> Tensor:
-        if self._third != "w":
-            return each_direction(lambda one: [self._apply(one, self.shape)], [value], True)[0]
-        count, batch = value.shape[:2]
-        if value.ndim > 4:
-            value = in_order(value, (0, 1, *range(3, value.ndim), 2))
-        result = self._apply(value.flatten(0, 1), (count * batch, *self.shape[1:]))
-        return result.unflatten(0, (count, batch))
+        count, groups = len(value), self._convolution.groups
+        if self._third == "w":
+            if value.ndim > 4:
+                value = in_order(value, (0, 1, *range(3, value.ndim), 2))
+            return self._apply(value.flatten(0, 1), self._constant, groups, 0, count)
+        if count == 1 or value.is_cpu and self.work >= costs.LOOPED_CONVOLUTION:
+            return each_direction(self._one, [value], loop=True)[0]
+        # Each direction becomes a further set of groups, along the channels.
+        axis = int(self._given != "w")
+        tangent = value.movedim(0, axis).flatten(axis, axis + 1)
+        constant = torch.cat([self._constant] * count, 1)
+        return self._apply(tangent, constant, count * groups, 1 - axis, count)
 
-    def _apply(self, tangent: Tensor, shape: Sequence[int]) -> Tensor:
+    def _one(self, tangent: Tensor) -> list[Tensor]:
+        return [self._apply(tangent, self._constant, self._convolution.groups, 0, 1)[0]]
+
+    def _apply(
+        self, tangent: Tensor, constant: Tensor, groups: int, axis: int, count: int
+    ) -> Tensor:
+        """One call, whose result holds `count` directions along `axis`."""
+        shape = [size * count if at == axis else size for at, size in enumerate(self.shape)]
         order = channels_last_order(len(shape)) if len(shape) > 3 else (0, 1, 2)
         blank = torch.empty_permuted(shape, order, dtype=tangent.dtype, device=tangent.device)
-        roles = {self._given: _channels_last(tangent), self._third: self._constant}
-        return self._convolution.native(self._wanted, **roles, **{self._wanted: blank})
+        roles = {self._given: _channels_last(tangent), self._third: _channels_last(constant)}
+        result = self._convolution.native(self._wanted, groups, **roles, **{self._wanted: blank})
+        return result.unflatten(axis, (count, self.shape[axis])).movedim(axis, 0)

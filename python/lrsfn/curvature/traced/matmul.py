@@ -38,21 +38,23 @@ class MatMul(Node):
         """The result is row-major, as autograd's is, unless it is far cheaper to transpose."""
         free, inner, new = self.sides
         value = value.mT if self.left else value
-        by_rows = value.stride(2) == 1
-        if by_rows and not self.left:
-            result = self._rows(value, value.stride(1) > value.stride(0))
-        elif not self.left and 2 * new > inner and new >= 128:
-            result = self._rows(value, False)
-        elif by_rows and len(value) > 1 and min(free, new) < 32 and inner >= 32:
-            # One direction alone would make a thin product.
-            result = self._columns(value.reshape(-1, inner).T, len(value))
-        elif _suits_onednn(value, new, inner, free) and (self.left or 2 * new <= inner):
+        count, by_rows = len(value), value.stride(2) == 1
+        thin = by_rows and min(free, new) < 32 <= inner
+        if not self.left and (by_rows or 2 * new > inner and new >= 64):
+            result = self._rows(value, by_rows and value.stride(1) > value.stride(0))
+        elif (
+            _suits_onednn(value, new, inner, free) and not thin and (self.left or 2 * new <= inner)
+        ):
             each = [_product(self._transposed, one.T) for one in value]
-            result = (torch.stack(each) if len(each) > 1 else each[0][None]).mT
+            result = (torch.stack(each) if count > 1 else each[0][None]).mT
+        elif thin or self.left and new >= 64 and _suits_onednn(value, new, inner, count * free):
+            # One direction alone would make too small a product.
+            stacked = value.flatten(0, 1).T if by_rows else _side_by_side(value)
+            result = self._columns(stacked, count)
         elif self.left:
-            result = torch.bmm(self._constant.T.expand(len(value), -1, -1), value.mT).mT
+            result = torch.bmm(self._constant.T.expand(count, -1, -1), value.mT).mT
         else:
-            result = torch.bmm(value, self._constant.expand(len(value), -1, -1))
+            result = torch.bmm(value, self._constant.expand(count, -1, -1))
         return result.mT if self.left else result
 
     def run_samples_last(self, value: Tensor) -> Tensor:
@@ -63,7 +65,7 @@ class MatMul(Node):
         free, inner, new = self.sides
         value = value.mT if self.left else value
         if free > max(inner, new):
-            result = self._columns(value.permute(2, 0, 1).reshape(inner, -1), len(value))
+            result = self._columns(_side_by_side(value), len(value))
         else:
             result = self._rows(value, True)
         return result.mT if self.left else result
@@ -86,6 +88,10 @@ class MatMul(Node):
 
 def matmul(operand: Node, matrix: Tensor, left: bool = False) -> Node:
     return MatMul(operand, matrix.to(operand.dtype), left)
+
+
+def _side_by_side(value: Tensor) -> Tensor:
+    return value.permute(2, 0, 1).flatten(1)
 
 
 def _dense(matrix: Tensor) -> Tensor:
