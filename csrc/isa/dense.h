@@ -51,19 +51,33 @@ double symmetrize(Index n, const double* lower, double* full) {
   return peak + poison;
 }
 
+// Four rows and two vectors of the product stay in registers. A last tile that would overhang is
+// moved back instead, and repeats some of its neighbour's work.
 void multiply(Index n, const double* left, const double* right, double* __restrict product) {
-  fill(n * n, product, 0);
-  for (Index i = 0; i < n; ++i) {
-    const double* weights = left + i * n;
-    Index j = 0;
-    for (; j + 4 <= n; j += 4) {
-      for (Index k = 0; k < n; ++k) {
-        double total = product[i * n + k];
-        LRSFN_UNROLL for (int u = 0; u < 4; ++u) total += weights[j + u] * right[(j + u) * n + k];
-        product[i * n + k] = total;
+  constexpr Index kRows = 4, kHalf = kLanes<double>, kColumns = 2 * kHalf;
+  if (n < kColumns) {
+    fill(n * n, product, 0);
+    for (Index i = 0; i < n; ++i) {
+      for (Index j = 0; j < n; ++j) add_multiple(n, left[i * n + j], right + j * n, product + i * n);
+    }
+    return;
+  }
+  for (Index column = 0; column < n; column += kColumns) {
+    for (Index row = 0; row < n; row += kRows) {
+      const Index i = min(row, n - kRows), k = min(column, n - kColumns);
+      Vector<double> total[kRows][2] = {};
+      for (Index j = 0; j < n; ++j) {
+        const Vector<double> low = load(right + j * n + k), high = load(right + j * n + k + kHalf);
+        LRSFN_UNROLL for (int u = 0; u < kRows; ++u) {
+          total[u][0] += left[(i + u) * n + j] * low;
+          total[u][1] += left[(i + u) * n + j] * high;
+        }
+      }
+      LRSFN_UNROLL for (int u = 0; u < kRows; ++u) {
+        store(product + (i + u) * n + k, total[u][0]);
+        store(product + (i + u) * n + k + kHalf, total[u][1]);
       }
     }
-    for (; j < n; ++j) add_multiple(n, weights[j], right + j * n, product + i * n);
   }
 }
 

@@ -115,6 +115,10 @@ void project(Block block, Block vectors, Range range, double* sums) {
         for (Index at = run; at < end; at += kTile) {
           const Index width = min(kTile, end - at);
           Index i = 0;
+          // Eight vectors, the usual group, would leave a fifth of two squares idle.
+          for (; kDotRows == 5 && vectors.rows == 8 && i < 8; i += 4) {
+            add_dots<T, 4, kDotRows, false>(left(at), i, right(at), j, width, sums, none);
+          }
           for (; vectors.rows - i > 2; i += kDotRows) {
             add_dots<T, kDotRows, kDotRows, false>(left(at), i, right(at), j, width, sums, none);
           }
