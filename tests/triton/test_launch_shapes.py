@@ -89,3 +89,20 @@ def test_no_element_of_an_in_place_tile_is_loaded_by_two_threads():
     depths += [(shapes.TALL_DEPTH, shape) for shape in shapes.TALL_TRANSFORM]
     for rows, shape in depths:
         assert rows * shape.for_itemsize(8).columns >= 32 * shape.warps
+
+
+def test_row_offsets_past_two_to_the_31(backend_for, device):
+    """The stride fits in 32 bits and the last row's offset does not. Few pages are touched."""
+    backend, key = backend_for(widen_strips=False), probe_key(0, 0, device)
+    block = torch.empty_strided((3, 48), (2**30 + 16, 1), dtype=torch.bfloat16, device=device)
+    twin = torch.empty(3, 48, dtype=torch.bfloat16, device=device)
+    ones, vector = torch.ones(4, dtype=F64, device=device), torch.ones(48, device=device)
+
+    def results(kernels, rows):
+        kernels.fill_probes(rows, key, 0)
+        gram, target = kernels.gram(rows, ones[:3], False), torch.zeros_like(vector)
+        kernels.transform(rows, ones[:3].diag().roll(1, 0), ones[:3])
+        kernels.update([target], ones[None, :2], rows, ones.cumsum(0), vector, None, None)
+        return gram, kernels.project(rows, vector[None]), target, rows
+
+    torch.testing.assert_close(results(backend, block), results(TWIN, twin))

@@ -39,14 +39,14 @@ def gram_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     rows = tl.arange(0, TILE)
-    factors = ()
+    factors = ()  # type: tuple
     for i in tl.static_range(COUNT):
         factors += (load_scales(scales, rows + i * TILE, rank, block),)
 
     totals = zero_tiles(TILE, TILE, COUNT * (COUNT + 1) // 2)
     for step in range(steps):
         columns = strip_columns(step, COLUMNS, 0)
-        tiles = ()
+        tiles = ()  # type: tuple
         for i in tl.static_range(COUNT):
             tile = load_tile(block, stride, rows + i * TILE, rank, columns, length)
             tiles += ((tile * factors[i]).to(PRODUCT),)

@@ -45,7 +45,7 @@ def project_kernel(
         vectors = load_tile(left, left_stride, left_rows, height, columns, length)
         if scales is not None:
             vectors *= load_scales(scales, left_rows, height, left)
-        sums = ()
+        sums = ()  # type: tuple
         for i in tl.static_range(COUNT):
             tile = load_tile(block, stride, rows + i * TILE, rank, columns, length)
             if scales is not None:

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 
 class Shape(NamedTuple):
-    """A program holds `count` tiles of `tile` rows, over a strip of `columns` columns."""
+    """A program holds `tiles` tiles of `tile` rows, over a strip of `columns` columns."""
 
     tile: int
-    count: int
+    tiles: int
     columns: int
     warps: int
     resident: int = 1  # programs that fit on one sm_90 processor, by registers and shared memory
@@ -15,7 +15,7 @@ class Shape(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return self.tile * self.count
+        return self.tile * self.tiles
 
     def for_itemsize(self, itemsize: int) -> "Shape":
         """Strips are sized for float32."""
@@ -26,7 +26,7 @@ class Shape(NamedTuple):
     def options(self) -> dict[str, int]:
         return {
             "TILE": self.tile,
-            "COUNT": self.count,
+            "COUNT": self.tiles,
             "COLUMNS": self.columns,
             "num_warps": self.warps,
             "num_stages": self.stages,

@@ -82,7 +82,7 @@ def load_tile(
 
 @triton.jit
 def zero_tiles(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
-    tiles = ()
+    tiles = ()  # type: tuple
     for _ in tl.static_range(COUNT):
         tiles += (tl.full((HEIGHT, WIDTH), 0.0, tl.float64),)
     return tiles
@@ -91,7 +91,7 @@ def zero_tiles(HEIGHT: tl.constexpr, WIDTH: tl.constexpr, COUNT: tl.constexpr) -
 @triton.jit
 def add_gram(totals: tl.tuple, tiles: tl.tuple, COUNT: tl.constexpr) -> tl.tuple:
     """Add a strip's products to the tiles of a lower triangle, listed row by row."""
-    sums = ()
+    sums = ()  # type: tuple
     for i in tl.static_range(COUNT):
         for j in tl.static_range(i + 1):
             sums += (add_product(totals[i * (i + 1) // 2 + j], tiles[i], tl.trans(tiles[j])),)

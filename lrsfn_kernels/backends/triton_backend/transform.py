@@ -51,7 +51,7 @@ def transform_kernel(
 ) -> None:
     """With `partials`, also sums the Gram matrix of the rows as they are stored."""
     rows = tl.arange(0, TILE)
-    factors, weights = (), ()
+    factors, weights = (), ()  # type: tuple, tuple
     for i in tl.static_range(COUNT):
         factors += (load_scales(scales, rows + i * TILE, rank, block),)
         for j in tl.static_range(COUNT):
@@ -61,11 +61,11 @@ def transform_kernel(
     totals = zero_tiles(TILE, TILE, COUNT * (COUNT + 1) // 2)
     for step in range(steps):
         columns = strip_columns(step, COLUMNS, 0)
-        tiles = ()
+        tiles = ()  # type: tuple
         for j in tl.static_range(COUNT):
             tile = load_tile(block, stride, rows + j * TILE, rank, columns, length)
             tiles += ((tile * factors[j]).to(PRODUCT),)
-        stored = ()
+        stored = ()  # type: tuple
         for i in tl.static_range(COUNT):
             mixed = tl.full((TILE, COLUMNS), 0.0, PRODUCT)
             for j in tl.static_range(COUNT):

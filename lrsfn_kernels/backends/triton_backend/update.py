@@ -134,9 +134,9 @@ def update(
             (programs,),
             *(origin, _table(tuple(entries), block.device), len(entries), rates),
             *(block, block.stride(0), len(block), coefficients, vector, scale, enabled),
-            chip.loop_bound(-(-len(block) // shape.count)),
+            chip.loop_bound(-(-len(block) // shape.tiles)),
             PRODUCT=chip.product_type(block.dtype),
-            COUNT=shape.count,
+            COUNT=shape.tiles,
             COLUMNS=shape.columns,
             num_warps=shape.warps,
         )
