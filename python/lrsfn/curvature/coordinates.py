@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lrsfn_kernels.blocks import empty_block
+
 
 class Part:
     """Maps (k, size) coordinates to and from (k, dimension) flat ones, writing to `out`."""
@@ -138,10 +140,12 @@ class Factored(Part):
         columns = torch.cat([x_basis.T.expand(count, -1, -1), b], 1)
         left, right = (rows, columns) if self.axis else (columns, rows)
         right, target = self._reorder(right, 1, True), out.unflatten(1, (self.shape[0], -1))
-        if target.dtype == right.dtype and target.is_contiguous():
-            torch.bmm(left.mT, right, out=target)
-        else:
-            target.copy_(left.mT @ right)
+        # Rows of `out` are far apart, so a batched product would go through a temporary.
+        for first, second, matrix in zip(left.mT, right, target, strict=True):
+            if matrix.dtype == second.dtype:
+                torch.mm(first, second, out=matrix)
+            else:
+                matrix.copy_(first @ second)
 
 
 def _left(matrix: Tensor, batch: Tensor) -> Tensor:
@@ -198,11 +202,15 @@ class Coordinates:
         """(..., size) -> (..., dimension). The identity returns `compact` itself, if no `out`."""
         if self.is_identity:
             return compact if out is None else out.copy_(compact)
-        flat = compact.new_empty(*compact.shape[:-1], self.dimension) if out is None else out
-        with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
-            for part, wide, narrow in self._pieces(flat, compact.reshape(-1, self.size)):
+        if out is None:
+            rows = empty_block(
+                compact[..., 0].numel(), self.dimension, compact.dtype, compact.device
+            )
+            out = rows.view(*compact.shape[:-1], self.dimension)
+        with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+            for part, wide, narrow in self._pieces(out, compact.reshape(-1, self.size)):
                 part.lift(narrow, wide)
-        return flat
+        return out
 
     def _pieces(self, flat: Tensor, compact: Tensor) -> Any:
         wide = flat.view(-1, self.dimension).split([part.dimension for part in self._parts], 1)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lrsfn.arguments import integer, one_of
+from lrsfn.arguments import POSITIVE, integer, one_of
 from lrsfn.curvature import DenseOperator, HessianOperator, Operator
+from lrsfn.linalg import block_lanczos
 from lrsfn.linalg.sketch import decompose, decompose_whole, sample_range
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 from lrsfn_kernels.block_qr import condition, orthonormalize_rows
@@ -34,6 +35,7 @@ def randomized_eigh(
     *,
     oversampling: int = 10,
     power_iterations: int = 0,
+    tolerance: float | None = None,
     residuals: bool = False,
     seed: int | None = None,
     backend: str = "auto",
@@ -43,6 +45,10 @@ def randomized_eigh(
     With k = rank + oversampling random rows Ω and q power iterations, Q spans Ω H^(q+1) and the
     pairs come from Q H Qᵀ. That costs (q + 2) k products, and `rank` more for the residuals.
     A rank above d is clamped.
+
+    With a `tolerance`, block Lanczos runs instead, until each ‖Hu − λu‖ ≤ tolerance |λ|. That takes
+    a few products per pair and a basis of 4 rank + 48 rows. Like any Krylov method it may find
+    too few copies of an eigenvalue that is repeated exactly (more than 4 times).
     """
     operator = _as_operator(matrix)
     integer(1).check("rank", rank)
@@ -51,15 +57,24 @@ def randomized_eigh(
     integer(0).check("oversampling", oversampling)
     integer(0).check("power_iterations", power_iterations)
     (integer() | one_of(None)).check("seed", seed)
+    (POSITIVE | one_of(None)).check("tolerance", tolerance)
     device = operator.device
     kernels = get_backend(backend, device)
     key = probe_key(torch.initial_seed() if seed is None else seed, 0, device)
 
     width = min(rank + oversampling, operator.size, MAX_RANK)
+    if tolerance is not None:
+        integer(1, block_lanczos.MAX_CONVERGED_RANK).check("with a tolerance, rank", rank)
+        width = min(block_lanczos.basis_rows(rank), operator.size)
     block = empty_block(width, operator.size, operator.dtype, device)
     unused_damping = small_tensor([1.0, 0.0, 0.0], device)
     if width == operator.size:
         spectrum, products = decompose_whole(operator, block, kernels, unused_damping), width
+    elif tolerance is not None:
+        spectrum, products = block_lanczos.converge(
+            operator, block, rank, tolerance, kernels, key, unused_damping
+        )
+        block = block[: len(spectrum.rotation)]
     else:
         sample_range(operator, block, kernels, key)
         for _ in range(power_iterations):
