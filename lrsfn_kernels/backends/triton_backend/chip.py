@@ -64,10 +64,11 @@ class Chip:
         rank, length = block.shape
         edge = length - length % _ALIGNMENT
         aligned = _is_aligned(block) and (left is None or _is_aligned(left))
+        wide = (block.dtype == torch.bfloat16 and shapes.bfloat16) or shapes.aligned
         if aligned and edge == length:
-            parts = [(shapes.aligned, 0, length)]
+            parts = [(wide, 0, length)]
         elif aligned and length >= SPLIT_LENGTH:
-            parts = [(shapes.aligned, 0, edge), (shapes.unaligned, edge, length)]
+            parts = [(wide, 0, edge), (shapes.unaligned, edge, length)]
         else:
             parts = [(shapes.unaligned, 0, length)]
 

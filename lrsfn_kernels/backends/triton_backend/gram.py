@@ -9,7 +9,6 @@ from triton.language import tensor
 from lrsfn_kernels.backends.triton_backend.chip import Chip
 from lrsfn_kernels.backends.triton_backend.project import row_products
 from lrsfn_kernels.backends.triton_backend.shapes import (
-    BFLOAT16_GRAM,
     GRAM,
     ONE_PROGRAM_RANK,
     TALL_GRAM,
@@ -58,7 +57,7 @@ def gram(chip: Chip, block: Tensor, scales: Tensor) -> Tensor:
     rank = len(block)
     if rank > ONE_PROGRAM_RANK:
         return row_products(chip, TALL_GRAM, block, block, scales)
-    spans = chip.spans(BFLOAT16_GRAM if block.dtype == torch.bfloat16 else GRAM, block)
+    spans = chip.spans(GRAM, block)
     partials = block.new_empty(spans[-1].slots.stop, rank, rank, dtype=torch.float64)
     for span in spans:
         chip.launch(

@@ -39,6 +39,8 @@ class Shapes(NamedTuple):
 
     aligned: tuple[Shape, ...]
     unaligned: tuple[Shape, ...]
+    # In place of `aligned`, where its largest shapes leave no registers to unpack bfloat16.
+    bfloat16: tuple[Shape, ...] = ()
 
 
 # Up to this rank, one program holds a whole Gram matrix or eigenproblem.
@@ -63,9 +65,12 @@ GRAM = Shapes(
         Shape(32, 2, 32, warps=4, resident=2),
     ),
     unaligned=_ONE_TILE,
+    bfloat16=(
+        Shape(16, 1, 32, warps=1, resident=16),
+        Shape(16, 2, 32, warps=1, resident=8),
+        Shape(64, 1, 32, warps=4, resident=2),
+    ),
 )
-# Unpacking bfloat16 takes the registers that the larger sets of tiles need.
-BFLOAT16_GRAM = GRAM._replace(aligned=(*GRAM.aligned[:2], Shape(64, 1, 32, warps=4, resident=2)))
 TRANSFORM = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=8),
@@ -83,6 +88,7 @@ PROJECT = Shapes(
         Shape(16, 4, 32, warps=1, resident=8),
     ),
     unaligned=_ONE_TILE[:2],
+    bfloat16=(Shape(16, 2, 32, warps=1, resident=8),),
 )
 TALL_GRAM = Shapes(aligned=(Shape(64, 1, 32, warps=4, resident=2),), unaligned=_ONE_TILE[2:])
 # In place, a program must hold every row of its strip, so strips narrow as the rank grows.
