@@ -47,6 +47,19 @@ struct Update {
   Index target_count;
 };
 
+// One parameter's part of a flat vector, as rows of the factor's length.
+struct Piece {
+  Range columns;
+  Block factor;
+};
+
+struct Adam {
+  void *gradient, *first, *second;
+  double beta1, beta2, eps, unbias_first, unbias_second;
+  const Piece* pieces;
+  Index piece_count;
+};
+
 // `sums` are added to, and only their lower triangle is right for a Gram matrix.
 // `scratch` holds kTile doubles for each row, or three square matrices for a small problem.
 struct Kernels {
@@ -56,6 +69,7 @@ struct Kernels {
   void (*transform)(Block, Range, Staircase, const double* scales, double* sums, void* scratch);
   void (*project)(Block, Block rows, Range, double* sums);
   void (*update)(const Update&, Range);
+  void (*adam)(const Adam&, Range);
   void (*whiten)(Index n, const double* gram, double floor, double cutoff, double* whitener,
                  double* scratch);
   void (*eigh)(Index n, const double* small, double* values, double* vectors, double* scratch);

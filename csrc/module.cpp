@@ -1,6 +1,7 @@
 // The extension: checks buffers, shares out the columns, and calls one instruction set's kernels.
 #include <pybind11/stl.h>
 
+#include <cmath>
 #include <functional>
 #include <vector>
 
@@ -168,15 +169,48 @@ class Engine {
                      scale.is_none() ? nullptr : Buffer(scale, "scale").flat(type, columns),
                      targets.data(),
                      static_cast<Index>(targets.size())};
-    if (!enabled.is_none() && !*static_cast<char*>(Buffer(enabled, "enabled").flat(Type::kBool, 1))) {
-      return;
-    }
+    if (!is_enabled(enabled)) return;
     py::gil_scoped_release unlocked;
     threads_.run(Segments(columns, block.rows + 2),
                  [&](Index, Range range) { kernels_->update(job, range); });
   }
 
+  void adam(Capsule gradient, Capsule first, Capsule second, Capsule count,
+            const std::vector<Index>& sizes, const py::tuple& factors, double beta1, double beta2,
+            double eps, Capsule enabled) const {
+    const Buffer vector(gradient, "gradient");
+    const Type type = arithmetic_type(vector.type());
+    require(sizes.size() == factors.size(), "factors", "must match the sizes");
+    std::vector<Piece> pieces;
+    Index columns = 0;
+    for (Capsule capsule : factors) {
+      const Index size = sizes[pieces.size()];
+      const Block factor =
+          capsule.is_none() ? Block{nullptr, type, 0, 1, 0} : Buffer(capsule, "factor").block();
+      require(size >= 0 && size <= vector.size() - columns, "sizes", "must fit the gradient");
+      require(arithmetic_type(factor.type) == type, "factor", "has the wrong dtype");
+      require(factor.rows <= kMaxRank && factor.columns > 0 && size % factor.columns == 0, "factor",
+              "must have at most 512 rows, whose length divides its piece");
+      pieces.push_back({{columns, columns + size}, factor});
+      columns += size;
+    }
+    Adam job{vector.flat(type, columns), Buffer(first, "first").flat(type, columns),
+             Buffer(second, "second").flat(type, columns), beta1, beta2, eps, 0, 0, pieces.data(),
+             static_cast<Index>(pieces.size())};
+    float& steps = *static_cast<float*>(Buffer(count, "count").flat(Type::kFloat32, 1));
+    if (!is_enabled(enabled)) return;
+    steps += 1;
+    job.unbias_first = 1 / (1 - std::pow(beta1, steps));
+    job.unbias_second = 1 / (1 - std::pow(beta2, steps));
+    py::gil_scoped_release unlocked;
+    threads_.run(Segments(columns, 16), [&](Index, Range range) { kernels_->adam(job, range); });
+  }
+
  private:
+  static bool is_enabled(Capsule flag) {
+    return flag.is_none() || *static_cast<char*>(Buffer(flag, "enabled").flat(Type::kBool, 1));
+  }
+
   // Each segment fills `count` results of its own, which are then merged in segment order.
   template <class Body, class Merge = std::plus<>>
   void reduce(Index columns, Index cost, Index count, double* out, Body body, Merge merge = {}) const {
@@ -223,5 +257,6 @@ PYBIND11_MODULE(_lrsfn_cpp, module) {
       .def("whiten", &Engine::whiten)
       .def("eigh", &Engine::eigh)
       .def("spectrum", &Engine::spectrum)
-      .def("update", &Engine::update);
+      .def("update", &Engine::update)
+      .def("adam", &Engine::adam);
 }

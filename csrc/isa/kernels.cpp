@@ -1,4 +1,5 @@
 // Compiled once for each instruction set. The table is the only symbol with external linkage.
+#include "adam.h"
 #include "probes.h"
 #include "spectrum.h"
 #include "transform.h"
@@ -7,6 +8,6 @@
 namespace lrsfn {
 
 const Kernels LRSFN_TABLE = {fill_probes, row_peaks, gram, transform, project,
-                             update,      whiten,    eigh, spectrum};
+                             update,      adam,      whiten, eigh, spectrum};
 
 }  // namespace lrsfn

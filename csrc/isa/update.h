@@ -19,6 +19,15 @@ void add_rows(const S* rows, Index stride, const double* coefficients, Index wid
   }
 }
 
+template <class S, class T>
+void add_combination(const S* rows, Index count, Index stride, const double* coefficients,
+                     Index width, T* step) {
+  Index i = 0;
+  for (; i + 8 <= count; i += 8) add_rows<8>(rows + i * stride, stride, coefficients + i, width, step);
+  for (; i + 4 <= count; i += 4) add_rows<4>(rows + i * stride, stride, coefficients + i, width, step);
+  for (; i < count; ++i) add_rows<1>(rows + i * stride, stride, coefficients + i, width, step);
+}
+
 template <class W, class T>
 void write_as(const Target& target, Index first, const T* __restrict step, Index count) {
   W* weights = static_cast<W*>(target.data) + first;
@@ -48,14 +57,8 @@ void update(const Update& job, Range range) {
     for (Index start = range.begin; start < range.end; start += kUpdateRun) {
       const Index width = min(kUpdateRun, range.end - start), end = start + width;
       __builtin_memset(step, 0, width * sizeof(T));
-      for (Index row = 0; row < block.rows;) {
-        const auto* rows = static_cast<const decltype(stored)*>(block.data) + row * block.stride + start;
-        const double* coefficients = job.coefficients + row;
-        const Index left = block.rows - row;
-        if (left >= 8) add_rows<8>(rows, block.stride, coefficients, width, step), row += 8;
-        else if (left >= 4) add_rows<4>(rows, block.stride, coefficients, width, step), row += 4;
-        else add_rows<1>(rows, block.stride, coefficients, width, step), row += 1;
-      }
+      add_combination(static_cast<const decltype(stored)*>(block.data) + start, block.rows,
+                      block.stride, job.coefficients, width, step);
       add_rows<1>(static_cast<const T*>(job.vector) + start, 0, job.coefficients + block.rows, width, step);
       if (job.scale) {
         const T* scale = static_cast<const T*>(job.scale) + start;

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack as share
 
-from lrsfn_kernels.backends.interface import NULL_DIRECTION, Spectrum
+from lrsfn_kernels.backends.interface import NULL_DIRECTION, Moments, Spectrum
 
 
 def instruction_sets() -> list[str]:
@@ -86,6 +86,25 @@ class CppBackend:
             tuple(map(share, targets)),
             *map(share, (rates, block, coefficients, vector)),
             None if scale is None else share(scale),
+            None if enabled is None else share(enabled),
+        )
+
+    def adam(
+        self,
+        gradient: Tensor,
+        moments: Moments,
+        sizes: Sequence[int],
+        factors: Sequence[Tensor | None],
+        betas: tuple[float, float],
+        eps: float,
+        enabled: Tensor | None,
+    ) -> None:
+        self._engine.adam(
+            *map(share, (gradient, *moments)),
+            sizes,
+            tuple(None if factor is None else share(factor) for factor in factors),
+            *betas,
+            eps,
             None if enabled is None else share(enabled),
         )
 

@@ -32,6 +32,14 @@ class Spectrum(NamedTuple):
     complement: Tensor  # (), 1/γ, or zero when Q spans the whole space
 
 
+class Moments(NamedTuple):
+    """Adam's state, for a flat vector."""
+
+    first: Tensor
+    second: Tensor
+    steps: Tensor  # (), float32
+
+
 class Backend(Protocol):
     name: str
 
@@ -98,4 +106,21 @@ class Backend(Protocol):
         The targets are contiguous, of any floating types and sizes, and laid end to end they have
         d elements. `vector` and `scale` are contiguous, of the arithmetic type. A target is not
         read if its rates[t, 0] is zero. Nothing is written if the boolean `enabled` is false.
+        """
+
+    def adam(
+        self,
+        gradient: Tensor,
+        moments: Moments,
+        sizes: Sequence[int],
+        factors: Sequence[Tensor | None],
+        betas: tuple[float, float],
+        eps: float,
+        enabled: Tensor | None,
+    ) -> None:
+        """gradient ← −S adam(S gradient) in place, and `moments` advance by one step.
+
+        Each piece of `sizes` elements is a matrix whose rows are as long as its factor F's, and S
+        multiplies those rows by I − FᵀF. A piece with no factor takes plain Adam. The moments stay
+        as they are if the boolean `enabled` is false.
         """

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
-from lrsfn_kernels.backends.interface import NULL_DIRECTION, Spectrum, arithmetic_dtype
+from lrsfn_kernels.backends.interface import NULL_DIRECTION, Moments, Spectrum, arithmetic_dtype
 
 _WORD = 0xFFFFFFFF
 # Temporaries hold this many elements: within the cache on a CPU, few launches elsewhere.
@@ -128,3 +129,42 @@ class TorchBackend:
             new = torch.where(keep == 0, 0.0, old.to(arithmetic_dtype(block.dtype)) * keep)
             new = (new + rate * piece).to(old.dtype)
             old.copy_(new if enabled is None else torch.where(enabled, new, old))
+
+    def adam(
+        self,
+        gradient: Tensor,
+        moments: Moments,
+        sizes: Sequence[int],
+        factors: Sequence[Tensor | None],
+        betas: tuple[float, float],
+        eps: float,
+        enabled: Tensor | None,
+    ) -> None:
+        def shrink(flat: Tensor) -> None:
+            for piece, factor in zip(flat.split_with_sizes(sizes), factors, strict=True):
+                if factor is not None:
+                    rows, factor = piece.view(-1, factor.shape[1]), factor.to(flat.dtype)
+                    rows.addmm_(rows @ factor.T, factor, alpha=-1)
+
+        with torch.autocast(gradient.device.type, enabled=False):
+            shrink(gradient)
+            # A step of length one from zero is the direction.
+            direction = torch.zeros_like(gradient)
+            adam(
+                [direction],
+                [gradient],
+                [moments.first],
+                [moments.second],
+                [],
+                [moments.steps],
+                fused=True,
+                found_inf=None if enabled is None else (~enabled).float(),
+                amsgrad=False,
+                beta1=betas[0],
+                beta2=betas[1],
+                lr=1.0,
+                weight_decay=0.0,
+                eps=eps,
+                maximize=False,
+            )
+            shrink(gradient.copy_(direction))

@@ -1,0 +1,86 @@
+"""A low-rank |H| for each weight matrix, shared by all of its rows.
+
+A layer's Hessian is close to a Kronecker product B ⊗ A, where A is the covariance of its inputs.
+One stiff input direction is then stiff for every output, and would take a flat basis as many
+vectors as there are outputs. The layer's part Y of a product Hω has E[YᵀY] ∝ A², so the right
+singular pairs of one or two products estimate A's dominant pairs, already without their signs.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrsfn.curvature import Layout, Operator
+from lrsfn.linalg.sketch import sample_range
+from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.block_qr import orthonormalize_rows
+from lrsfn_kernels.blocks import empty_block, probe_key
+
+PROBES = 2
+MEMORY = 0.7  # the weight of the last estimate of A², against 1 for the new products
+RESOLUTION = 1e-3  # smaller values, beside the first, are rounding in their float32 squares
+
+
+class LayerwisePreconditioner:
+    """For each matrix, a factor F with I − FᵀF = √γ (V|Λ|Vᵀ + γI)^(−1/2), where γ = |λ_r|."""
+
+    def __init__(self, layout: Layout, backend: Backend, seed: int) -> None:
+        self._layout, self._backend = layout, backend
+        self._key = probe_key(seed, 0, layout.device)
+        self.factors: list[Tensor | None] = [None] * len(layout.params)
+        self.roots: list[Tensor | None] = [None] * len(layout.params)  # each |Λ| Vᵀ
+
+    def sample(self, operator: Operator) -> Tensor:
+        """Products for `absorb`, from an operator in flat coordinates."""
+        products = empty_block(PROBES, operator.size, operator.dtype, operator.device)
+        sample_range(operator, products, self._backend, self._key)
+        self._key[1] += 1
+        return products
+
+    def absorb(self, products: Tensor, rank: int, dtype: torch.dtype) -> None:
+        factors, roots = list(self.factors), list(self.roots)
+        with torch.autocast(products.device.type, enabled=False):
+            for index, piece in enumerate(self._layout.split(products)):
+                width = math.prod(piece.shape[2:])
+                if min(rank, width // 2) > 1 and piece.numel():
+                    rows = piece.reshape(-1, width)
+                    factor, root = self._estimate(rows, roots[index], min(rank, width // 2))
+                    factors[index], roots[index] = factor.to(dtype), root.to(dtype)
+        self.factors, self.roots = factors, roots
+
+    def _estimate(self, rows: Tensor, root: Tensor | None, rank: int) -> tuple[Tensor, Tensor]:
+        """Subspace iteration on the new rows and the old estimate, started from the old."""
+        tiny = torch.finfo(rows.dtype).tiny
+        rows = rows / rows.abs().max().clamp_min(tiny)
+        rows = rows / rows.norm().clamp_min(tiny)
+        basis = rows.new_empty(rank, rows.shape[1])
+        self._backend.fill_probes(basis, self._key, PROBES)
+        if root is not None and len(root) == rank:
+            root = root.to(rows.dtype)
+            rows = torch.cat((rows, root * MEMORY**0.5))
+            # Some noise lets in the directions that the old estimate lacks.
+            basis = torch.nn.functional.normalize(root).add_(basis, alpha=rows.shape[1] ** -0.5)
+        for _ in range(2):
+            basis = basis @ rows.T
+            orthonormalize_rows(basis, self._backend)
+            basis = basis @ rows
+            orthonormalize_rows(basis, self._backend)
+        image = (basis @ rows.T).double()
+        squares, rotation = self._backend.eigh(image @ image.T)
+        sizes, vectors = squares.abs().sqrt()[:, None], rotation @ basis.double()
+        resolved = sizes > RESOLUTION * sizes[0]
+        damping = torch.where(resolved, sizes, 1.0).min()
+        shrink = torch.where(resolved, 1 - (damping / (sizes + damping)).sqrt(), 0.0)
+        return shrink.sqrt() * vectors, sizes * vectors
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"key": self._key, "factors": self.factors, "roots": self.roots}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._key.copy_(state["key"])
+        self.factors, self.roots = (
+            [None if t is None else t.to(self._key.device, copy=True) for t in state[name]]
+            for name in ("factors", "roots")
+        )

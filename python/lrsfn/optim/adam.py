@@ -1,0 +1,109 @@
+"""The optimizer for mini-batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
+from lrsfn.curvature import Layout
+from lrsfn.linalg.combination import Combination, constant
+from lrsfn.linalg.layerwise import PROBES, LayerwisePreconditioner
+from lrsfn.optim.base import CurvatureOptimizer
+from lrsfn.optim.fixed_lengths import FixedLength
+from lrsfn.optim.parts import Direction, Length, Options, Point, Step
+from lrsfn.optim.status import Status
+from lrsfn_kernels.backends.interface import MAX_RANK, Backend, Moments
+
+# Curvature changes fastest at first, so the interval starts at this and doubles.
+FIRST_INTERVAL = 8
+
+
+class AdamDirection(Direction):
+    """Adam in the variables in which each layer's dominant curvature is flattened."""
+
+    compact = False
+    saved = ("preconditioner", "first", "second", "steps", "age", "interval")
+
+    def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
+        super().__init__(layout, backend, options)
+        self.preconditioner = LayerwisePreconditioner(layout, backend, options["seed"])
+        self.first, self.second = self.zeros(), self.zeros()
+        self.steps = torch.zeros((), dtype=torch.float32, device=layout.device)
+        self.age = self.interval = 0
+
+    def needs_curvature(self, options: Options) -> bool:
+        return options["rank"] > 0 and self.age >= min(self.interval, options["refresh_every"])
+
+    def propose(self, step: Step, point: Point) -> Combination:
+        if self.needs_curvature(step.options):
+            self._refresh(step)
+        self.age += 1
+        moments = Moments(self.first, self.second, self.steps)
+        betas, eps, factors = step.options["betas"], step.options["eps"], self.preconditioner.factors
+        direction = point.gradient
+        self.backend.adam(direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled)
+        return Combination.of(direction)
+
+    def _refresh(self, step: Step) -> None:
+        products = self.preconditioner.sample(step.objective.hessian())
+        step.hessian_products += PROBES
+        # Set first: if this batch's curvature is not finite, later steps use the old estimate.
+        self.age = 0
+        self.interval = min(max(2 * self.interval, FIRST_INTERVAL), step.options["refresh_every"])
+        step.guard.require_finite(products.sum(dtype=torch.float64), Status.NON_FINITE_CURVATURE)
+        if (enabled := step.guard.enabled) is not None:
+            products = torch.where(enabled, products, 0.0)
+        dtype = step.options["basis_dtype"] if self.layout.dtype == torch.float32 else None
+        self.preconditioner.absorb(products, step.options["rank"], dtype or self.layout.dtype)
+
+
+def _is_pair_of_fractions(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(FRACTION.holds, value))
+
+
+class AdamLRSFN(CurvatureOptimizer):
+    """Replaces `torch.optim.AdamW`: w ← w − lr S adam(S g), with decoupled weight decay.
+
+    S damps each weight matrix along the `rank` input directions of highest curvature. A refresh
+    costs two Hessian products, and other steps build no second-order graph. `rank=0` is AdamW.
+    """
+
+    allowed = {
+        "betas": Allowed("two numbers from 0 and below 1", _is_pair_of_fractions),
+        "eps": POSITIVE,
+        "rank": integer(0, MAX_RANK),
+        "refresh_every": integer(1),
+        "basis_dtype": one_of(None, torch.bfloat16),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        rank: int = 16,
+        refresh_every: int = 200,
+        basis_dtype: torch.dtype | None = None,
+        seed: int | None = None,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            rank=rank,
+            refresh_every=refresh_every,
+            basis_dtype=basis_dtype,
+            seed=seed,
+            backend=backend,
+        )
+
+    def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
+        return AdamDirection, FixedLength
