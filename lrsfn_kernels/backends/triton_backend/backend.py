@@ -32,6 +32,8 @@ class TritonBackend:
         self.transform = functools.partial(transform, chip)
         self.project = functools.partial(project, chip)
         self.update = functools.partial(update, chip)
+        # Two thin matrix products a layer around torch's own fused Adam.
+        self.adam = _TWIN.adam
 
     def has_fast_float64(self, device: torch.device) -> bool:
         return self._chip.fast_float64

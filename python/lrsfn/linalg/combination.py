@@ -16,6 +16,12 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     return small_tensor(values, device)
 
 
+def norm(vector: Tensor, backend: Backend) -> Tensor:
+    """In float64, and the same at any thread count."""
+    row = vector[None]
+    return backend.project(row, row)[0, 0].sqrt_()
+
+
 @dataclass
 class Combination:
     """scale ⊙ (coefficients[:-1] · block + coefficients[-1] · vector)"""
@@ -29,7 +35,7 @@ class Combination:
 
     @classmethod
     def of(cls, vector: Tensor, weight: float = 1.0) -> "Combination":
-        return cls(vector[None][:0], constant((weight,), vector.device), vector)
+        return cls(vector[None][:0], small_tensor((weight,), vector.device), vector)
 
     def dense(self, backend: Backend) -> Tensor:
         out = torch.empty_like(self.vector)
@@ -41,8 +47,9 @@ class Combination:
         """A bound on the magnitude of every element; not finite if one of them is not."""
         if self.bound is not None:
             return self.bound
-        row = self.dense(backend)[None]
-        return backend.project(row, row)[0, 0].sqrt()
+        if self.block.shape[0] == 0 and self.scale is None:
+            return norm(self.vector, backend) * self.coefficients[0].abs()
+        return norm(self.dense(backend), backend)
 
     def add_to(
         self, targets: list[Tensor], rates: Tensor, backend: Backend, enabled: Tensor | None = None

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
 from lrsfn.curvature import Layout
-from lrsfn.linalg.combination import Combination, constant
+from lrsfn.linalg.combination import Combination
 from lrsfn.linalg.layerwise import PROBES, LayerwisePreconditioner
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import FixedLength
@@ -41,9 +40,15 @@ class AdamDirection(Direction):
             self._refresh(step)
         self.age += 1
         moments = Moments(self.first, self.second, self.steps)
-        betas, eps, factors = step.options["betas"], step.options["eps"], self.preconditioner.factors
+        betas, eps, factors = (
+            step.options["betas"],
+            step.options["eps"],
+            self.preconditioner.factors,
+        )
         direction = point.gradient
-        self.backend.adam(direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled)
+        self.backend.adam(
+            direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled
+        )
         return Combination.of(direction)
 
     def _refresh(self, step: Step) -> None:

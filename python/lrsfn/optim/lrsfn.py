@@ -2,54 +2,99 @@
 
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, POSITIVE, integer, one_of
 from lrsfn.curvature import Layout
-from lrsfn.linalg.combination import Combination, constant
+from lrsfn.linalg.combination import Combination, constant, norm
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
+from lrsfn.optim.searches import Armijo, TrustRegion
 from lrsfn.optim.sketched import SketchedDirection, automatic_damping
 from lrsfn_kernels.backends.interface import Backend
+
+# An adaptive rank is measured again at every this many refreshes.
+RANK_RECHECK = 10
+WARMUP_LR = 1e-3
 
 
 class SaddleFreeDirection(SketchedDirection):
     """−M⁻¹ m, where m is the gradient with heavy-ball momentum."""
 
-    saved = (*SketchedDirection.saved, "velocity")
+    saved = (*SketchedDirection.saved, "velocity", "refreshes", "warmed", "squares")
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
         self.velocity: Tensor | None = None
+        self.squares: Tensor | None = None  # the warm start's sum of squared gradients
+        self.refreshes = self.warmed = 0
+        # A state and its next value, held back until the step has passed its checks.
+        self._pending: tuple[Tensor | None, Tensor] | None = None
+
+    def needs_curvature(self, options: Options) -> bool:
+        return self.warmed >= options["warmup_steps"] and super().needs_curvature(options)
 
     def propose(self, step: Step, point: Point) -> Combination:
+        if self.warmed < step.options["warmup_steps"]:
+            return self._warm_start(step, point)
         if self.needs_curvature(step.options):
-            rule = self._damping_rule(step, point)
-            self.refresh(step, step.objective.hessian(), step.options["rank"], rule)
-        self._pushed, norm = point.gradient, point.gradient_norm
+            self._refresh(step, point)
         if step.options["momentum"]:
             if self.velocity is None:
                 self.velocity = self.zeros()
-            self._pushed = point.gradient.add(self.velocity, alpha=step.options["momentum"])
-            norm = step.dot(self._pushed, self._pushed).sqrt()
-        return self.preconditioner.descent(self._pushed, norm)
+            pushed = point.gradient.add(self.velocity, alpha=step.options["momentum"])
+            # A search refuses a direction that climbs, so there the momentum is dropped.
+            direction = self.preconditioner.descent(pushed, norm(pushed, self.backend))
+            if not step.options["step_control"] or self._descends(step, point, direction):
+                self._pending = self.velocity, pushed
+                return direction
+        self._pending = self.velocity, point.gradient
+        return self.preconditioner.descent(point.gradient, point.gradient_norm)
 
     def accept(self, step: Step, point: Point, move: Move) -> None:
-        super().accept(step, point, move)
-        if self.velocity is not None:
-            step.guard.commit(self.velocity, self._pushed)
-        del self._pushed
+        assert self._pending is not None
+        (state, new), self._pending = self._pending, None
+        if state is not None:
+            step.guard.commit(state, new)
+        if self.warmed < step.options["warmup_steps"]:
+            self.warmed += 1
+        else:
+            super().accept(step, point, move)
+            self.squares = None
 
-    def _damping_rule(self, step: Step, point: Point) -> Tensor:
-        if step.options["damping"] != "auto":
-            return constant((float(step.options["damping"]), 0.0, 0.0), self.layout.device)
-        return automatic_damping(step, point)
+    def _descends(self, step: Step, point: Point, direction: Combination) -> bool:
+        return step.dot(direction.dense(self.backend), point.gradient).item() < 0
+
+    def _warm_start(self, step: Step, point: Point) -> Combination:
+        """The gradient over its root mean square so far: each weight moves about WARMUP_LR."""
+        if self.squares is None:
+            self.squares = self.zeros()
+        squares = self.squares.addcmul(point.gradient, point.gradient)
+        self._pending = self.squares, squares
+        size = (squares / (self.warmed + 1)).sqrt_().clamp_min_(torch.finfo(squares.dtype).tiny)
+        return Combination.of(point.gradient / size, -WARMUP_LR / (step.weights.lr or 1.0))
+
+    def _refresh(self, step: Step, point: Point) -> None:
+        rank, tolerance = step.options["rank"], step.options["rank_tolerance"]
+        if tolerance is not None and self.refreshes % RANK_RECHECK and self.preconditioner.spectrum:
+            rank, tolerance = len(self.preconditioner.basis), None
+        if step.options["damping"] == "auto":
+            rule = automatic_damping(step, point)
+        else:
+            rule = constant((float(step.options["damping"]), 0.0, 0.0), self.layout.device)
+        self.refresh(step, step.objective.hessian(), rank, rule, tolerance)
+        self.refreshes += 1
 
 
 class LRSFN(CurvatureOptimizer):
-    """w ← w − lr (U|Λ|Uᵀ + γI)⁻¹ g, with the Hessian's `rank` dominant eigenpairs in U and Λ."""
+    """w ← w − lr (U|Λ|Uᵀ + γI)⁻¹ g, with the Hessian's `rank` dominant eigenpairs in U and Λ.
+
+    A refresh costs 2 · rank Hessian products. With a number for `damping`, and `refresh_every=1,
+    momentum=0, safeguard=False`, this is the paper's algorithm exactly.
+    """
 
     allowed = {
         "rank": integer(1),
@@ -57,6 +102,9 @@ class LRSFN(CurvatureOptimizer):
         "refresh_every": integer(1),
         "momentum": FRACTION,
         "safeguard": one_of(True, False),
+        "step_control": one_of(None, "armijo", "trust_region"),
+        "rank_tolerance": FRACTION | one_of(None),
+        "warmup_steps": integer(0),
     }
 
     def __init__(
@@ -71,6 +119,10 @@ class LRSFN(CurvatureOptimizer):
         weight_decay: float = 0.0,
         seed: int | None = None,
         backend: str = "auto",
+        *,
+        step_control: Literal["armijo", "trust_region"] | None = None,
+        rank_tolerance: float | None = None,
+        warmup_steps: int = 0,
     ) -> None:
         super().__init__(
             params,
@@ -83,7 +135,14 @@ class LRSFN(CurvatureOptimizer):
             weight_decay=weight_decay,
             seed=seed,
             backend=backend,
+            step_control=step_control,
+            rank_tolerance=rank_tolerance,
+            warmup_steps=warmup_steps,
         )
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
+        if options["step_control"] is not None:
+            return SaddleFreeDirection, Armijo if options[
+                "step_control"
+            ] == "armijo" else TrustRegion
         return SaddleFreeDirection, BoundedLength if options["safeguard"] else FixedLength
