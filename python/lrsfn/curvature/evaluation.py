@@ -37,6 +37,7 @@ class Evaluation:
     result: Any  # what the closure returned, detached
     gradient: Tensor | None  # a fresh flat vector
     hessian: Hessian | None
+    from_backward: bool = False  # the gradient is what the user's backward left in `.grad`
 
 
 class Recording:
@@ -49,6 +50,10 @@ class Recording:
         self.layout, self.curvature, self.compact = layout, curvature, compact
         self._calls = BackwardCalls(keep_graphs=curvature)
         self._hooks: list[Hooks] = []
+
+    @property
+    def losses(self) -> list[Tensor]:
+        return self._calls.losses
 
     @property
     def saw_backward(self) -> bool:
@@ -89,7 +94,7 @@ class Recording:
                     flat = _differentiate(loss, self.layout, keep_graph=self.curvature)
             if self.curvature:
                 hessian = _operator(graph, self.compact)
-        return Evaluation(loss.detach(), _detached(result), flat, hessian)
+        return Evaluation(loss.detach(), _detached(result), flat, hessian, bool(losses))
 
 
 def evaluate(

@@ -1,7 +1,7 @@
 """The one step loop: evaluate, direction, length, update, record."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -9,20 +9,25 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import NON_NEGATIVE, Allowed, integer, one_of
-from lrsfn.curvature import Evaluation, Layout, Recording
-from lrsfn.optim import checkpoint
-from lrsfn.optim.objective import Closure, Objective
+from lrsfn.curvature import Evaluation, Layout
+from lrsfn.curvature.distributed import GroupOption, Replicas
+from lrsfn.optim import agreement, checkpoint
+from lrsfn.optim.loop_checks import refusing_outside_gradients, refusing_scalers
+from lrsfn.optim.objective import NEEDS_CLOSURE, Closure, Objective
 from lrsfn.optim.parts import Direction, Length, Options, Step
+from lrsfn.optim.recorder import HessianBatches, Recorder
 from lrsfn.optim.status import Guard, Halt, Monitor, Status, StepRecord
 from lrsfn.optim.weights import Weights
 from lrsfn_kernels.dispatch import BACKEND_NAMES, get_backend
 
 _PER_GROUP = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
 _COMMON = {"seed": integer(), "backend": one_of(*BACKEND_NAMES)}
+_HESSIAN_BATCHES = one_of("all", "first", "none")
 
 
 class _Parts(NamedTuple):
-    signature: list[object]  # the parts are rebuilt when this changes
+    problem: list[object]  # the state starts afresh when this changes
+    place: tuple[object, ...]  # and moves when this does
     weights: Weights
     direction: Direction
     length: Length
@@ -33,9 +38,10 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     allowed: ClassVar[dict[str, Allowed]] = {}
 
-    def __init__(self, params: ParamsT, **options: Any) -> None:
+    def __init__(self, params: ParamsT, process_group: GroupOption = None, **options: Any) -> None:
         if options["seed"] is None:
             options["seed"] = torch.initial_seed()
+        self._replicas = Replicas(process_group)
         super().__init__(params, options)
         self._reset()
         self._trained()
@@ -46,8 +52,9 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _reset(self) -> None:
         self.last_step: StepRecord | None = None
         self._parts: _Parts | None = None
-        self._recording: Recording | None = None
+        self._recorder: Recorder | None = None
         self._monitor = Monitor()
+        self._steps, self._ranks_agree = 0, False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. Only `lr` and `weight_decay` may differ between groups."""
@@ -73,23 +80,22 @@ class CurvatureOptimizer(torch.optim.Optimizer):
                         "another; the groups share one Hessian, so only lr and weight_decay differ"
                     )
 
-    def _trained(self, groups: list[Options] | None = None) -> list[tuple[Tensor, Options]]:
-        groups = groups or self.param_groups
-        trained = [(p, g) for g in groups for p in g["params"] if p.requires_grad]
+    def _trained(self) -> list[tuple[Tensor, Options]]:
+        trained = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
         if not trained:
             raise ValueError("no parameter requires grad; unfreeze one with requires_grad_()")
         return trained
 
-    def _signature(self, params: list[Tensor], options: Options) -> list[object]:
-        identities = [(id(p), p.dtype, p.device, p.shape) for p in params]
-        return [self._part_types(options), options["backend"], *identities]
+    def _problem(self, params: list[Tensor], options: Options) -> list[object]:
+        return [self._part_types(options), *[(id(p), p.dtype, p.shape) for p in params]]
 
     def _build(self, params: list[Tensor], options: Options) -> _Parts:
         layout = Layout(params)
         backend = get_backend(options["backend"], layout.device)
         direction, length = self._part_types(options)
         return _Parts(
-            self._signature(params, options),
+            self._problem(params, options),
+            _place(params, options),
             Weights(layout, backend),
             direction(layout, backend, options),
             length(layout, backend, options),
@@ -98,46 +104,88 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _current_parts(self) -> _Parts:
         """The state starts afresh when the trained parameters change, as the Hessian has."""
         trained, options = self._trained(), self.param_groups[0]
-        params = [p for p, _ in trained]
-        if self._parts is None or self._parts.signature != self._signature(params, options):
-            self._parts = self._build(params, options)
-        self._parts.weights.read_groups([group for _, group in trained])
-        return self._parts
+        params, parts = [p for p, _ in trained], self._parts
+        if parts is None or parts.problem != self._problem(params, options):
+            parts, self._ranks_agree = self._build(params, options), False
+        elif parts.place != _place(params, options):
+            old, parts = parts, self._build(params, options)
+            parts.direction.load_state_dict(old.direction.state_dict())
+            parts.length.load_state_dict(old.length.state_dict())
+        self._parts = parts
+        parts.weights.read_groups([group for _, group in trained])
+        return parts
+
+    def _compact(self, parts: _Parts) -> bool:
+        """Compact coordinates follow a rank's own batch, so ranks cannot share them."""
+        return parts.direction.compact and not self._replicas.may_be_several
 
     @contextmanager
-    def record(self) -> Iterator[None]:
-        """Run forward and backward inside this block, once or several times; then call `step()`."""
-        if self._recording is None:
-            _, weights, direction, _ = self._current_parts()
-            curvature = direction.needs_curvature(self.param_groups[0])
-            self._recording = Recording(weights.layout, curvature, direction.compact)
+    def _first_batch(self, layout: Layout) -> Iterator[None]:
+        may_wait = self.last_step is None or not _defers_checks(layout.device)
+        with refusing_outside_gradients(layout, may_wait):
+            yield
+
+    @contextmanager
+    def record(self, hessian: HessianBatches = "all") -> Iterator[None]:
+        """Run forward and backward inside this block, once or several times; then call `step()`.
+
+        On a step that needs the Hessian, "all" keeps every block's graph. "first" keeps one, and
+        multiplies its Hessian by the number of blocks. "none" is for use with `hessian_closure`.
+        """
+        _HESSIAN_BATCHES.check("hessian", hessian)
+        recorder = self._pending_recorder()
+        if recorder is None:
+            parts = self._current_parts()
+            if parts.length.searches:
+                raise RuntimeError(NEEDS_CLOSURE)
+            curvature = parts.direction.needs_curvature(self.param_groups[0])
+            recorder = Recorder(parts.weights.layout, curvature, self._compact(parts), hessian)
+        self._recorder = recorder
+        check = self._first_batch(recorder.layout) if recorder.is_empty else nullcontext()
         try:
-            with self._recording:
+            with check, refusing_scalers(), self._replicas.watching(), recorder.batch():
                 yield
         except BaseException:
-            self._recording = None
+            self._recorder = None
             raise
+
+    def _pending_recorder(self) -> Recorder | None:
+        """What has been recorded since the last step, unless its gradient has been dropped."""
+        recorder = self._recorder
+        if recorder is not None and recorder.is_open:
+            raise RuntimeError("a record() block is open; leave it before step() or another block")
+        if recorder is None or all(p.grad is None for p in recorder.layout.params):
+            return None
+        return None if recorder.is_empty else recorder
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch. What `record()` has gathered goes with the gradient."""
+        super().zero_grad(set_to_none)
+        if self._recorder is not None and self._recorder.is_open:
+            self._recorder.forget()
+        else:
+            self._recorder = None
 
     def step(  # type: ignore[override]
         self, closure: Closure | None = None, hessian_closure: Closure | None = None
     ) -> Any:
         """Take one step, and return what the first call of `closure` returned.
 
-        A closure returns the loss, and may call backward itself. `hessian_closure` gives the loss
-        on a separate Hessian batch, and is called only when the curvature is refreshed.
+        A closure returns the loss, and may call backward itself. After `record()` it is one more
+        batch. `hessian_closure` gives the loss on a separate Hessian batch, and is called only when
+        the curvature is refreshed.
         """
-        recording, self._recording = self._recording, None
-        parts, options = self._current_parts(), self.param_groups[0]
-        _, weights, direction, length = parts
-        objective = Objective(
-            weights.layout, closure, hessian_closure, recording, direction.compact
-        )
-        first = objective.start(direction.needs_curvature(options), length.searches)
+        objective, first = self._evaluate(closure, hessian_closure)
+        assert self._parts is not None
+        *_, weights, direction, length = self._parts
         guard = Guard(deferred=_defers_checks(weights.layout.device) and not length.searches)
-        step = Step(options, objective, weights, guard)
+        step = Step(self.param_groups[0], objective, weights, guard)
         with torch.no_grad():
             size, iterations = _iterate(step, first, direction, length)
+        # An autocast block around the loop would go on using its casts of the old weights.
+        torch.clear_autocast_cache()
         eigenvalues, damping = direction.spectrum()
+        self._steps += 1
         self.last_step = StepRecord(
             guard.status,
             eigenvalues,
@@ -147,37 +195,80 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             objective.closure_calls,
             iterations,
         )
-        if self._monitor.report(guard.status):
-            direction.forget_curvature()
+        lockstep = self._replicas.group is not None
+        self._monitor.report(guard.status, direction.forget_curvature, lockstep)
         return None if first is None else first.result
+
+    def _evaluate(
+        self, closure: Closure | None, hessian_closure: Closure | None
+    ) -> tuple[Objective, Evaluation | None]:
+        recorder = self._pending_recorder() or (self._recorder if closure is None else None)
+        # It stays in sight of a zero_grad() that the closure calls.
+        self._recorder = recorder
+        try:
+            parts = self._current_parts()
+            layout = parts.weights.layout
+            if recorder is not None and recorder.layout is not layout:
+                raise RuntimeError(
+                    "the trained parameters changed between record() and step(); freeze, move or "
+                    "add parameters after the step"
+                )
+            compact, replicas = self._compact(parts), self._replicas
+            objective = Objective(layout, closure, hessian_closure, recorder, compact, replicas)
+            curvature = parts.direction.needs_curvature(self.param_groups[0])
+            with refusing_scalers(), nullcontext() if recorder else self._first_batch(layout):
+                first = objective.start(curvature, parts.length.searches)
+        finally:
+            self._recorder = None
+        if not self._ranks_agree and (group := replicas.group) is not None:
+            assert first is not None
+            agreement.check_start(group, layout, self.param_groups, self._steps, first.gradient)
+            seed = agreement.replacement_seed(group, layout.device, self.param_groups[0]["seed"])
+            if seed is not None:
+                for options in self.param_groups:
+                    options["seed"] = seed
+                self._parts = None
+                self._current_parts()
+            self._ranks_agree = True
+        return objective, first
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for `torch.load(weights_only=True)`. Tensors are not copied."""
+        parts, options = self._parts, self.param_groups[0]
+        # Parameters that are frozen just now, as in a GAN's other turn, keep their state.
+        if parts is None or parts.problem != self._problem(parts.weights.layout.params, options):
+            params = [p for group in self.param_groups for p in group["params"]]
+            parts = self._build([p for p in params if p.requires_grad] or params, options)
         saved = super().state_dict()
-        _, _, direction, length = self._current_parts()
-        saved["lrsfn"] = checkpoint.pack(self, direction, length)
+        saved["lrsfn"] = checkpoint.pack(self, parts.direction, parts.length, self._steps)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume. The options come from the checkpoint, except `backend`."""
+        """Resume. The options come from the checkpoint, except `backend` and the distribution."""
         saved, params = checkpoint.unpack(self, state_dict)
         backend = self.param_groups[0]["backend"]
-        groups = [group | {"backend": backend} for group in state_dict["param_groups"]]
+        groups = [self.defaults | g | {"backend": backend} for g in state_dict["param_groups"]]
         self._check_groups(groups)
         parts = self._build(params, groups[0])
         checkpoint.restore(saved, parts.direction, parts.length)
         super().load_state_dict({"state": {}, "param_groups": groups})
         self._reset()
-        self._parts = parts
+        self._parts, self._steps = parts, saved["steps"]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"checkpoint": self.state_dict()}
+        """A process group cannot be copied, so a copy follows DDP or works alone."""
+        replicas = Replicas(False if self._replicas.option is False else None)
+        return super().__getstate__() | {"checkpoint": self.state_dict(), "_replicas": replicas}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = state.pop("checkpoint", None)
         super().__setstate__(state)
         if saved is not None:
             self.load_state_dict(saved)
+
+
+def _place(params: list[Tensor], options: Options) -> tuple[object, ...]:
+    return options["backend"], *[p.device for p in params]
 
 
 def _defers_checks(device: torch.device) -> bool:

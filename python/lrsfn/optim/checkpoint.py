@@ -19,13 +19,14 @@ def _kind(optimizer: Optimizer) -> str:
     return next(k.__name__ for k in type(optimizer).__mro__ if k.__module__.startswith("lrsfn."))
 
 
-def pack(optimizer: Optimizer, direction: Direction, length: Length) -> dict[str, Any]:
-    params = _parameters(optimizer)
+def pack(optimizer: Optimizer, direction: Direction, length: Length, steps: int) -> dict[str, Any]:
+    params, trained = _parameters(optimizer), set(direction.layout.params)
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": _kind(optimizer),
         "shapes": [list(p.shape) for p in params],
-        "trained": [p.requires_grad for p in params],
+        "trained": [p in trained for p in params],
+        "steps": steps,
         "dtype": str(direction.layout.dtype),
         "direction": direction.state_dict(),
         "length": length.state_dict(),

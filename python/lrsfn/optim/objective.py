@@ -1,11 +1,17 @@
 """The user's loss during one step: its values, gradients and Hessian."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from lrsfn.curvature import Evaluation, Layout, Operator, Recording, Replay, evaluate
+from lrsfn.curvature import Evaluation, Layout, Operator, Replay, evaluate
+from lrsfn.curvature.distributed import Replicas
+from lrsfn.curvature.replay import frozen_statistics
+from lrsfn.optim.recorder import Recorder
 
 Closure = Callable[[], Any]
 
@@ -19,47 +25,56 @@ or record the forward and backward passes:
     optimizer.zero_grad()
     with optimizer.record():
         criterion(model(x), y).backward()
-    optimizer.step()"""
+    optimizer.step()
 
-_NEEDS_CLOSURE = """\
-this optimizer evaluates the loss several times in a step, which record() cannot do. Pass a closure:
+Hugging Face's Trainer needs lrsfn.integrations.transformers.RecordCallback. GradScaler, as in
+float16 mixed precision, is not supported: use bfloat16."""
+
+NEEDS_CLOSURE = """\
+this optimizer evaluates the loss several times in a step, which record() cannot do. Pass a closure
+that runs the whole batch:
 
     optimizer.step(lambda: criterion(model(x), y))"""
 
+_NO_GRAPH = 'record(hessian="none") keeps no graph; pass step(hessian_closure=...) for the Hessian'
+
 
 class Objective:
-    """Calls the closures. Later calls in a step see the first one's dropout masks."""
+    """Calls the closures. Later calls of `closure` in a step see the first one's dropout masks."""
 
     def __init__(
         self,
         layout: Layout,
         closure: Closure | None,
         hessian_closure: Closure | None,
-        recording: Recording | None,
+        recorder: Recorder | None,
         compact: bool,
+        replicas: Replicas,
     ) -> None:
-        if closure is None and recording is None:
+        if closure is None and recorder is None:
             raise RuntimeError(_NO_CLOSURE)
-        if closure is not None and not callable(closure):
-            raise TypeError(
-                f"closure is a {type(closure).__name__}; pass a function that returns the loss, "
-                "as in optimizer.step(lambda: criterion(model(x), y))"
-            )
-        self._layout, self._compact, self._recording = layout, compact, recording
-        self._closure, self._hessian_closure = closure, hessian_closure
+        for name, given in (("closure", closure), ("hessian_closure", hessian_closure)):
+            pieces = given if isinstance(given, list | tuple) else [given]
+            if given is not None and not all(map(callable, pieces)):
+                raise TypeError(
+                    f"{name} is a {type(given).__name__}; pass a function that returns the loss, "
+                    "as in optimizer.step(lambda: criterion(model(x), y))"
+                )
+        self._layout, self._compact, self._replicas = layout, compact, replicas
+        self._closure, self._hessian_closure, self._recorder = closure, hessian_closure, recorder
         self._first_hessian: Operator | None = None
+        self._replay: Replay | None = None
         self.closure_calls = 0
 
     def start(self, curvature: bool, repeats: bool) -> Evaluation | None:
         """The step's first evaluation. `repeats` says that `again` may follow."""
-        if repeats and self._closure is None:
-            raise RuntimeError(_NEEDS_CLOSURE)
-        if repeats or self._hessian_closure is not None:
-            self._replay = Replay()
-        if self._closure is None:
-            assert self._recording is not None
-            first: Evaluation | None = self._recording.evaluation()
+        if self._recorder is not None:
+            if repeats:
+                raise RuntimeError(NEEDS_CLOSURE)
+            first: Evaluation | None = self._finish_recording(self._recorder)
         else:
+            assert self._closure is not None
+            self._replay = Replay() if repeats or curvature else None
             first = self._call(self._closure, True, curvature and self._hessian_closure is None)
         if first is not None:
             self._first_hessian, first.hessian = first.hessian, None
@@ -68,19 +83,47 @@ class Objective:
     def again(self, gradient: bool) -> Evaluation:
         """The same loss at the current weights."""
         self._first_hessian = None
-        return self._repeat(self._closure, gradient, False)
+        return self._repeat(gradient, False)
 
     def hessian(self) -> Operator:
         """The Hessian at the current weights. Its graph lives as long as the caller keeps it."""
         hessian, self._first_hessian = self._first_hessian, None
-        if hessian is None or self._hessian_closure is not None:
-            hessian = self._repeat(self._hessian_closure or self._closure, False, True).hessian
+        if self._hessian_closure is not None:
+            # Its random numbers are its own: replayed, they would draw the same batch for ever.
+            with_new_batch = frozen_statistics()
+            hessian = self._required(self._hessian_closure, with_new_batch, False, True).hessian
+        elif hessian is None:
+            hessian = self._repeat(False, True).hessian
         assert hessian is not None
         return hessian
 
-    def _repeat(self, closure: Closure | None, gradient: bool, curvature: bool) -> Evaluation:
-        assert closure is not None
-        with self._replay.again():
+    def hessian_samples(self) -> Iterator[Operator]:
+        """Without end: a new call of `hessian_closure` each time, or else the one Hessian."""
+        if self._hessian_closure is None:
+            return itertools.repeat(self.hessian())
+        return iter(self.hessian, None)
+
+    def _finish_recording(self, recorder: Recorder) -> Evaluation:
+        """A closure, if there is one, is the last batch."""
+        if self._closure is not None:
+            self.closure_calls += 1
+            with self._replicas.watching(), torch.enable_grad():
+                result = recorder.run(self._closure)
+        evaluation = recorder.evaluation()
+        if self._closure is not None:
+            evaluation.result = result.detach() if isinstance(result, Tensor) else result
+        self._replicas.average(evaluation, self._layout)
+        return evaluation
+
+    def _repeat(self, gradient: bool, curvature: bool) -> Evaluation:
+        if self._closure is None or self._replay is None:
+            raise RuntimeError(_NO_GRAPH)
+        return self._required(self._closure, self._replay.again(), gradient, curvature)
+
+    def _required(
+        self, closure: Closure, scope: AbstractContextManager[None], gradient: bool, curvature: bool
+    ) -> Evaluation:
+        with scope:
             evaluation = self._call(closure, gradient, curvature)
         if evaluation is None:
             raise ValueError("a closure returned None in the middle of a step; return the loss")
@@ -90,6 +133,9 @@ class Objective:
         self.closure_calls += 1
         # An autocast block around the step would go on using its casts of the old weights.
         torch.clear_autocast_cache()
-        return evaluate(
-            closure, self._layout, gradient=gradient, curvature=curvature, compact=self._compact
-        )
+        with self._replicas.watching():
+            evaluation = evaluate(
+                closure, self._layout, gradient=gradient, curvature=curvature, compact=self._compact
+            )
+        self._replicas.average(evaluation, self._layout)
+        return evaluation

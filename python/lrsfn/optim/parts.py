@@ -76,7 +76,9 @@ class Part:
             if hasattr(held, "load_state_dict"):
                 held.load_state_dict(value)
             elif isinstance(value, Tensor):
-                setattr(self, name, value.to(self.layout.device, copy=True))
+                # Some state lives on the host, wherever the parameters are.
+                device = held.device if isinstance(held, Tensor) else self.layout.device
+                setattr(self, name, value.to(device, copy=True))
             else:
                 setattr(self, name, value)
 

@@ -3,6 +3,7 @@
 import enum
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -107,26 +108,34 @@ class Monitor:
         self._run = 0
         self._unread: deque[tuple[Tensor, torch.Event | None]] = deque()
 
-    def report(self, status: Status | Tensor) -> bool:
-        """Whether a non-finite step has come to light. A GPU's is read once it has arrived."""
+    def report(self, status: Status | Tensor, on_fault: Callable[[], None], lockstep: bool) -> None:
+        """Calls `on_fault` when a non-finite step comes to light.
+
+        A GPU's status is read once it has arrived. Ranks must all react in the same step, so in
+        `lockstep` it is read exactly one step later.
+        """
         if not isinstance(status, Tensor):
-            return self._count(status)
+            self._count(status, on_fault)
+            return
         if not status.is_cuda:
             self._unread.append((status, None))
         elif not torch.cuda.is_current_stream_capturing():
             copy = status.to("cpu", non_blocking=True)
             self._unread.append((copy, torch.cuda.current_stream(status.device).record_event()))
         else:
-            return False
-        found = False
-        while self._unread and ((arrival := self._unread[0][1]) is None or arrival.query()):
-            found |= self._count(Status(int(self._unread.popleft()[0])))
-        return found
+            return
+        while self._unread:
+            if (arrival := self._unread[0][1]) is not None:
+                if not (len(self._unread) > 1 if lockstep else arrival.query()):
+                    break
+                arrival.synchronize()
+            self._count(Status(int(self._unread.popleft()[0])), on_fault)
 
-    def _count(self, status: Status) -> bool:
+    def _count(self, status: Status, on_fault: Callable[[], None]) -> None:
         if status not in _ADVICE:
             self._run = 0
-            return False
+            return
+        on_fault()
         self._run += 1
         if self._run >= MAX_NON_FINITE_STEPS:
             raise RuntimeError(
@@ -136,4 +145,3 @@ class Monitor:
         if self._run == 1:
             message = f"a step was skipped for a {status.text}; {_ADVICE[status]}"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return True

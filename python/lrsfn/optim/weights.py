@@ -1,5 +1,6 @@
 """Writing to the parameters, with each group's learning rate and weight decay."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,6 +25,8 @@ class Weights:
         pairs = [(1 - float(g["lr"]) * float(g["weight_decay"]), float(g["lr"])) for g in groups]
         if pairs == self._pairs:
             return
+        if not all(math.isfinite(keep + lr) for keep, lr in pairs):
+            raise ValueError("a group's lr or weight_decay is not finite; check the scheduler")
         self._pairs, self._rates = pairs, small_tensor(pairs, self.layout.device)
         self.lr = max(lr for _, lr in pairs)
         self.decays = any(keep != 1 for keep, _ in pairs)
