@@ -133,7 +133,9 @@ class Replicas:
                 self._group = module.process_group
             if module.process_group is not self._group:
                 theirs = dist.get_process_group_ranks(module.process_group)
-                ours = dist.get_process_group_ranks(self._group) if self._group else [dist.get_rank()]
+                ours = (
+                    dist.get_process_group_ranks(self._group) if self._group else [dist.get_rank()]
+                )
                 if theirs != ours:
                     raise ValueError(
                         f"DistributedDataParallel averages these parameters over ranks {theirs} "

@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
 from lrsfn.curvature import Layout
+from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination
 from lrsfn.linalg.layerwise import PROBES, LayerwisePreconditioner
 from lrsfn.optim.base import CurvatureOptimizer
@@ -96,6 +97,7 @@ class AdamLRSFN(CurvatureOptimizer):
         basis_dtype: torch.dtype | None = None,
         seed: int | None = None,
         backend: str = "auto",
+        process_group: GroupOption = None,
     ) -> None:
         super().__init__(
             params,
@@ -108,6 +110,7 @@ class AdamLRSFN(CurvatureOptimizer):
             basis_dtype=basis_dtype,
             seed=seed,
             backend=backend,
+            process_group=process_group,
         )
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:

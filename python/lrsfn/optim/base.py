@@ -25,7 +25,7 @@ _COMMON = {"seed": integer(), "backend": one_of(*BACKEND_NAMES)}
 _HESSIAN_BATCHES = one_of("all", "first", "none")
 
 
-class _Parts(NamedTuple):
+class Parts(NamedTuple):
     problem: list[object]  # the state starts afresh when this changes
     place: tuple[object, ...]  # and moves when this does
     weights: Weights
@@ -51,7 +51,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def _reset(self) -> None:
         self.last_step: StepRecord | None = None
-        self._parts: _Parts | None = None
+        self._parts: Parts | None = None
         self._recorder: Recorder | None = None
         self._monitor = Monitor()
         self._steps, self._ranks_agree = 0, False
@@ -89,11 +89,11 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _problem(self, params: list[Tensor], options: Options) -> list[object]:
         return [self._part_types(options), *[(id(p), p.dtype, p.shape) for p in params]]
 
-    def _build(self, params: list[Tensor], options: Options) -> _Parts:
+    def _build(self, params: list[Tensor], options: Options) -> Parts:
         layout = Layout(params)
         backend = get_backend(options["backend"], layout.device)
         direction, length = self._part_types(options)
-        return _Parts(
+        return Parts(
             self._problem(params, options),
             _place(params, options),
             Weights(layout, backend),
@@ -101,7 +101,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             length(layout, backend, options),
         )
 
-    def _current_parts(self) -> _Parts:
+    def _current_parts(self) -> Parts:
         """The state starts afresh when the trained parameters change, as the Hessian has."""
         trained, options = self._trained(), self.param_groups[0]
         params, parts = [p for p, _ in trained], self._parts
@@ -115,7 +115,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         parts.weights.read_groups([group for _, group in trained])
         return parts
 
-    def _compact(self, parts: _Parts) -> bool:
+    def _compact(self, parts: Parts) -> bool:
         """Compact coordinates follow a rank's own batch, so ranks cannot share them."""
         return parts.direction.compact and not self._replicas.may_be_several
 
@@ -166,7 +166,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         else:
             self._recorder = None
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Closure | None = None, hessian_closure: Closure | None = None
     ) -> Any:
         """Take one step, and return what the first call of `closure` returned.
@@ -235,9 +235,10 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for `torch.load(weights_only=True)`. Tensors are not copied."""
         parts, options = self._parts, self.param_groups[0]
+        params = [p for group in self.param_groups for p in group["params"]]
         # Parameters that are frozen just now, as in a GAN's other turn, keep their state.
-        if parts is None or parts.problem != self._problem(parts.weights.layout.params, options):
-            params = [p for group in self.param_groups for p in group["params"]]
+        held = set(parts.weights.layout.params if parts else ())
+        if not parts or parts.problem != self._problem([p for p in params if p in held], options):
             parts = self._build([p for p in params if p.requires_grad] or params, options)
         saved = super().state_dict()
         saved["lrsfn"] = checkpoint.pack(self, parts.direction, parts.length, self._steps)

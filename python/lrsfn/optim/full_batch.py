@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import integer, one_of
 from lrsfn.curvature import Layout
+from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination
 from lrsfn.linalg.secant import SecantModel
 from lrsfn.linalg.wrappers import KeptProducts, ScaledOperator
@@ -188,6 +189,7 @@ class FullBatchLRSFN(CurvatureOptimizer):
         weight_decay: float = 0.0,
         seed: int | None = None,
         backend: str = "auto",
+        process_group: GroupOption = None,
     ) -> None:
         super().__init__(
             params,
@@ -199,6 +201,7 @@ class FullBatchLRSFN(CurvatureOptimizer):
             weight_decay=weight_decay,
             seed=seed,
             backend=backend,
+            process_group=process_group,
         )
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:

@@ -8,8 +8,10 @@ from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, POSITIVE, integer, one_of
 from lrsfn.curvature import Layout
+from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination, constant, norm
-from lrsfn.optim.base import CurvatureOptimizer
+from lrsfn.linalg.sharded import ShardedPreconditioner
+from lrsfn.optim.base import CurvatureOptimizer, Parts
 from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.searches import Armijo, TrustRegion
@@ -106,6 +108,7 @@ class LRSFN(CurvatureOptimizer):
         "rank_tolerance": FRACTION | one_of(None),
         "warmup_steps": integer(0),
     }
+    _shard_basis = False
 
     def __init__(
         self,
@@ -123,7 +126,15 @@ class LRSFN(CurvatureOptimizer):
         step_control: Literal["armijo", "trust_region"] | None = None,
         rank_tolerance: float | None = None,
         warmup_steps: int = 0,
+        process_group: GroupOption = None,
+        shard_basis: bool = False,
     ) -> None:
+        one_of(True, False).check("shard_basis", shard_basis)
+        if shard_basis and not process_group:
+            raise ValueError(
+                "shard_basis=True needs the ranks to divide the basis among; pass "
+                "process_group=torch.distributed.group.WORLD as well"
+            )
         super().__init__(
             params,
             lr=lr,
@@ -135,10 +146,29 @@ class LRSFN(CurvatureOptimizer):
             weight_decay=weight_decay,
             seed=seed,
             backend=backend,
+            process_group=process_group,
             step_control=step_control,
             rank_tolerance=rank_tolerance,
             warmup_steps=warmup_steps,
         )
+        self._shard_basis = shard_basis
+
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """With `shard_basis`, call this on every rank before `state_dict()` on the rank `to`."""
+        held = self._parts and getattr(self._parts.direction, "preconditioner", None)
+        if isinstance(held, ShardedPreconditioner):
+            held.consolidate(to)
+
+    def _build(self, params: list[Tensor], options: Options) -> Parts:
+        parts = super()._build(params, options)
+        direction, group = parts.direction, self._replicas.group
+        if self._shard_basis and group is not None:
+            assert isinstance(direction, SaddleFreeDirection)
+            backend, device = direction.backend, direction.layout.device
+            direction.preconditioner = ShardedPreconditioner(
+                backend, options["seed"], device, group
+            )
+        return parts
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         if options["step_control"] is not None:

@@ -64,7 +64,7 @@ class Objective:
         self._closure, self._hessian_closure, self._recorder = closure, hessian_closure, recorder
         self._first_hessian: Operator | None = None
         self._replay: Replay | None = None
-        self.closure_calls = 0
+        self.closure_calls, self._calls_backward = 0, False
 
     def start(self, curvature: bool, repeats: bool) -> Evaluation | None:
         """The step's first evaluation. `repeats` says that `again` may follow."""
@@ -78,6 +78,7 @@ class Objective:
             first = self._call(self._closure, True, curvature and self._hessian_closure is None)
         if first is not None:
             self._first_hessian, first.hessian = first.hessian, None
+            self._calls_backward = first.from_backward
         return first
 
     def again(self, gradient: bool) -> Evaluation:
@@ -118,6 +119,10 @@ class Objective:
     def _repeat(self, gradient: bool, curvature: bool) -> Evaluation:
         if self._closure is None or self._replay is None:
             raise RuntimeError(_NO_GRAPH)
+        # The loop may zero the gradient outside the closure.
+        if self._calls_backward:
+            for p in self._layout.params:
+                p.grad = None
         return self._required(self._closure, self._replay.again(), gradient, curvature)
 
     def _required(

@@ -15,7 +15,7 @@ HessianBatches = Literal["all", "first", "none"]
 
 
 class Recorder:
-    """The loss is the sum over all batches; the Hessian is scaled up from those that kept graphs."""
+    """The loss sums all batches. The Hessian is scaled up from those that kept their graphs."""
 
     def __init__(
         self, layout: Layout, curvature: bool, compact: bool, hessian: HessianBatches
