@@ -38,10 +38,10 @@ def exact_optimizer(workload: Workload, rank: int) -> lrsfn.LRSFN:
     return lrsfn.LRSFN(workload.params, lr=RATE, rank=rank, damping=DAMPING, **exact)
 
 
-def time_lrsfn(workload: Workload, seconds: float, rank: int) -> tuple[float, float]:
+def time_lrsfn(workload: Workload, seconds: float, runs: int, rank: int) -> tuple[float, float]:
     """Seconds, and the sum of the eigenvalues' magnitudes."""
     optimizer = exact_optimizer(workload, rank)
-    elapsed = fastest(lambda: optimizer.step(workload.loss, workload.hessian_loss), seconds)
+    elapsed = fastest(lambda: optimizer.step(workload.loss, workload.hessian_loss), seconds, runs)
     last = optimizer.last_step
     if last.status != "ok" or last.hessian_products != 2 * rank:
         raise SystemExit(f"lrsfn did not take a whole step: {last}")
@@ -51,7 +51,7 @@ def time_lrsfn(workload: Workload, seconds: float, rank: int) -> tuple[float, fl
 def compare(workload: Workload, options: argparse.Namespace) -> dict[str, object]:
     size = sum(param.numel() for param in workload.params)
     chunk, product = best_chunk(workload, size)
-    ours, spectrum = time_lrsfn(workload, options.seconds, options.rank)
+    ours, spectrum = time_lrsfn(workload, options.seconds, options.runs, options.rank)
     peers: dict[str, float] = {}
     if options.extrapolate:
         setup = fastest(lambda: plain_autograd.gradient(workload), 0)
@@ -77,6 +77,7 @@ def main() -> None:
     parser.add_argument("--hessian-batch", type=int, nargs="+", default=[8])
     parser.add_argument("--rank", type=int, default=RANK)
     parser.add_argument("--seconds", type=float, default=2, help="start no new run after this long")
+    parser.add_argument("--runs", type=int, default=2, help="of lrsfn, whose first one allocates")
     parser.add_argument("--extrapolate", action="store_true")
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()

@@ -208,6 +208,20 @@ def test_function_without_a_right_second_derivative_is_named(function, message, 
             hessian_of(lambda: model(x).square().sum(), list(model.parameters()))
 
 
+def test_custom_operator_is_checked_too():
+    @torch.library.custom_op("lrsfn_tests::sine", mutates_args=(), schema="(Tensor x) -> Tensor")
+    def sine(x):
+        return x.sin()
+
+    def remember(ctx, inputs, output):
+        ctx.cosine = inputs[0].cos()
+
+    sine.register_autograd(lambda ctx, slope: slope * ctx.cosine, setup_context=remember)
+    model = network(Apply(sine))
+    with pytest.raises(RuntimeError, match="lrsfn_tests_sine"):
+        hessian_of(loss_of(model), list(model.parameters()))
+
+
 @pytest.mark.parametrize("function", [lambda h: KinkedCube.apply(h, 3), OutsideTorch.apply])
 def test_sound_function_takes_plain_autograd(function, check):
     model = network(Apply(function))
@@ -340,6 +354,22 @@ def test_loss_with_no_curvature(check):
 def test_complex_intermediates_take_plain_autograd(check):
     w = torch.randn(6, requires_grad=True)
     check(lambda: torch.fft.rfft(w).abs().pow(3).sum(), [w], traced=False)
+
+
+def test_derivative_with_a_nonlinear_step_takes_plain_autograd(check):
+    w = torch.randn(3, 3, requires_grad=True)
+    operator = check(lambda: w.matrix_exp().sin().sum(), [w], traced=False)
+    assert "matrix_exp" in operator.paths[0].reason
+
+
+def test_fused_dropout(check):
+    w, replay = torch.randn(9, requires_grad=True), Replay()
+
+    def closure():
+        with replay.again():
+            return torch.native_dropout(w.sin(), 0.3, True)[0].sum().square()
+
+    check(closure, [w])
 
 
 def test_mask_stops_an_infinite_curvature(check):

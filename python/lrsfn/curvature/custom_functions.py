@@ -37,9 +37,14 @@ def check_on_first_call() -> Iterator[None]:
         pending: list[Any] = Function.__subclasses__()
         for function in pending:
             pending += function.__subclasses__()
-            if function not in _verdicts and not function.__module__.startswith("torch."):
+            if function not in _verdicts and _is_foreign(function.__module__):
                 stack.enter_context(_watch(function))
         yield
+
+
+def _is_foreign(module: str) -> bool:
+    """torch.library makes a Function of its own for each custom operator."""
+    return not module.startswith("torch.") or module.startswith("torch._library.")
 
 
 def _watch(function: Any) -> Redirect:
@@ -86,7 +91,7 @@ def _disagrees(function: Any, inputs: Sequence[Any], dtype: torch.dtype) -> bool
     moving = [i for i, value in enumerate(inputs) if _is_variable(value)]
     points = {i: private(inputs[i]) for i in moving}
     # Steps relative to each entry keep it inside the domain of a logarithm or a root.
-    directions = {i: point * noise(point) for i, point in points.items()}
+    directions = {i: point.masked_fill(point == 0, 1) * noise(point) for i, point in points.items()}
     weights: list[Tensor] = []
 
     def slopes(distance: Tensor | float) -> Tensor:

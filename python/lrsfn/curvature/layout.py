@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from lrsfn_kernels.blocks import empty_block
+
 
 class Layout:
     """The parameters in order, each as `reshape(-1)` gives it."""
@@ -17,6 +19,20 @@ class Layout:
         wide = any(p.dtype == torch.float64 for p in self.params)
         self.dtype = torch.float64 if wide else torch.float32
         self.device = self.params[0].device
+        self._scratch: list[Tensor] = []
+
+    def scratch(self, shapes: Sequence[tuple[int, int]], keep: int) -> list[Tensor]:
+        """Uninitialised blocks, which the next call reuses if they hold at most `keep` numbers.
+
+        A CPU pays a page fault for all new memory. A GPU's allocator has its own cache.
+        """
+        if [block.shape for block in self._scratch] == list(shapes):
+            return self._scratch
+        self._scratch = []
+        blocks = [empty_block(*shape, self.dtype, self.device) for shape in shapes]
+        if self.device.type == "cpu" and sum(block.numel() for block in blocks) <= keep:
+            self._scratch = blocks
+        return blocks
 
     def flatten(self, tensors: Sequence[Tensor | None], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, laid end to end and detached. None stands for zeros."""

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import costs
+from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import scratch_rows
 from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.convolution import channels_last_order
@@ -25,7 +26,6 @@ from lrsfn.curvature.traced.program import Output, Program, even_chunk
 from lrsfn.curvature.traced.record import Trace
 from lrsfn.curvature.traced.weights import Readers, Weight
 from lrsfn_kernels.backends.interface import Backend
-from lrsfn_kernels.blocks import empty_block
 
 
 class _Pairing(NamedTuple):
@@ -45,10 +45,8 @@ class Compression:
         weights: Sequence[Weight],
         offsets: Mapping[Node, int],
         block: Tensor,
-        dtype: torch.dtype,
         samples_last: bool,
     ) -> None:
-        self._dtype = dtype
         cuts = _choose_cuts(trace, readers, block)
         crossed, spared = _choose_crossings(weights, readers)
         replacements: dict[Node, Node | None] = {}
@@ -90,13 +88,13 @@ class Compression:
         self._pairings.append(pairing)
         self._length += node.size
 
-    def run(self, block: Tensor, backend: Backend) -> tuple[Tensor, Tensor]:
+    def run(self, block: Tensor, backend: Backend, layout: Layout) -> tuple[Tensor, Tensor]:
         """T's lower triangle, and a leading square of T in which both triangles are computed."""
         rank = len(block)
         group = scratch_rows(block, self._length)
         group = even_chunk(rank, max(group, min(self._program.chunk, rank)))
-        scratch = empty_block(group, self._length, self._dtype, block.device)
-        tangents = empty_block(rank, self._stored, self._dtype, block.device)
+        shapes = [(group, self._length), (rank, self._stored)]
+        scratch, tangents = layout.scratch(shapes, keep=block.numel())
         direct, cross = block.new_zeros(2, rank, rank, dtype=torch.float64)
         for first in range(0, rank, group):
             rows = slice(first, stop := min(first + group, rank))

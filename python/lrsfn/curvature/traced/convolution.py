@@ -72,6 +72,9 @@ class Convolution:
             positions = math.prod(self.y) // out
             heavy = taps == 1 or positions < min(out, inner)
             if "w" not in (wanted, given):
+                if self._is_pointwise:
+                    matrix = constant.tensor.reshape(out, inner)
+                    return self._times(wanted, tangent, matrix)
                 if math.prod(self.x[2:]) <= taps:
                     return self._dense(wanted, tangent, constant)
             elif "y" in (wanted, given):
@@ -140,7 +143,9 @@ class Convolution:
             matrix = (w.reshape(-1, taps) @ hits.T).view(*self.w[:2], pixels, -1)
             return matrix.permute(3, 0, 2, 1).reshape(-1, pixels * self.w[1])
 
-        matrix = weight.form(self, dense)
+        return self._times(wanted, tangent, weight.form(self, dense))
+
+    def _times(self, wanted: str, tangent: Node, matrix: Tensor) -> Node:
         matrix = matrix.T if wanted == "y" else matrix
         product = MatMul(to_rows(tangent, len(matrix)), matrix, False)
         return from_rows(product, getattr(self, wanted))

@@ -156,7 +156,7 @@ class Sum(Node):
     def run(self, value: Tensor) -> Tensor:
         if len(self.axes) > 1 and 0 in self.axes and value.stride(self._batched[-1]) == 1:
             # Summing over both ends of a tensor at once does not vectorise.
-            return value.sum(self._batched[1:], keepdim=True).sum(1, keepdim=True)
+            return value.sum(1, keepdim=True).sum(self._batched[1:], keepdim=True)
         return value.sum(self._batched, keepdim=True)
 
 

@@ -35,7 +35,7 @@ class TracedHessian(Hessian):
 
     @_paused_collector()
     def __init__(self, graph: GradientGraph, compact: bool) -> None:
-        layout = graph.layout
+        self._layout = layout = graph.layout
         self._trace = trace = record(graph)
         self._versions = [source._version for source in trace.sources]
         # Counting the outputs as read marks a node that two parameters share.
@@ -101,9 +101,8 @@ class TracedHessian(Hessian):
                     self._weights,
                     self._offsets,
                     block,
-                    self.dtype,
                     self._program.samples_last,
                 )
-            compressed, corner = self._compressions[len(block)].run(block, backend)
+            compressed, corner = self._compressions[len(block)].run(block, backend, self._layout)
             self._inspect(corner, block)
         return compressed

@@ -16,6 +16,7 @@ from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.calls import BROADCASTING, Call
 from lrsfn.curvature.traced.elementwise import fold
+from lrsfn.curvature.traced.linearity import is_linear
 from lrsfn.curvature.traced.matmul import MatMul
 from lrsfn.curvature.traced.memory import geometry_of, note, read
 from lrsfn.curvature.traced.nodes import Constant, Input, Node, Untraceable
@@ -222,7 +223,12 @@ def _is_model(tangent: Tensor, arguments: Sequence[Any]) -> bool:
 def _calls(
     operation: Any, arguments: list[Any], keywords: Any, results: list[Tensor], strides: Any
 ) -> list[Node]:
-    if operation.overloadpacket.__name__ in BROADCASTING:
+    name = operation.overloadpacket.__name__
+    lists = [value if type(value) is list else [value] for value in arguments]
+    positions = {i for i, items in enumerate(lists) if any(isinstance(v, Node) for v in items)}
+    if not is_linear(name, positions):
+        raise Untraceable(f"the product uses {name}, which is not known to be linear")
+    if name in BROADCASTING:
         shape = results[0].shape
         arguments = [views.expand(v, shape) if isinstance(v, Node) else v for v in arguments]
     size = sum(math.prod(tensor.shape) for tensor in results)

@@ -159,6 +159,11 @@ def _divide(result: Tensor, left: Any, right: Any) -> Node:
     return _combination(result, (left, _factor(right, result, -1)))
 
 
+@rule(aten.native_dropout_backward.default)
+def _dropout(result: Tensor, node: Node, mask: Constant, scale: float) -> Node:
+    return _combination(result, (node, _factor(mask, result).times(Factor(scale))))
+
+
 def _activation(operation: Any) -> None:
     """Masks such as ReLU's are not among these: a mask stops an infinity, and a zero does not."""
 
