@@ -23,6 +23,9 @@ def main() -> None:
     parser.add_argument("--hessian-batch", type=int, default=8)
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
+    # A first step imports parts of torch, which are no cost of the method.
+    tiny = build("pinn", 1)
+    exact_optimizer(tiny, 2).step(tiny.loss)
     workload = build(options.model, options.hessian_batch)
     optimizer = exact_optimizer(workload, RANK)
     workload.loss().backward()

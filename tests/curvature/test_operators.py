@@ -10,7 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lrsfn
 from lrsfn.curvature import Coordinates, DenseOperator, Layout
 from lrsfn_kernels.dispatch import get_backend
-from tests.curvature.oracle import assert_close, assert_matches, dense_hessian, hessian_of
+from tests.curvature.oracle import (
+    Products,
+    assert_close,
+    assert_matches,
+    dense_hessian,
+    hessian_of,
+    kinds,
+)
 
 
 @pytest.fixture
@@ -116,6 +123,20 @@ def test_paths_give_names_and_reasons():
         "autograd",
         "the loss is too small to repay tracing",
     )
+
+
+def test_flat_operator_is_traced_only_for_enough_products():
+    model = nn.Sequential(nn.Linear(100, 200), nn.Tanh(), nn.Linear(200, 10))
+    x, params = torch.randn(8, 100), list(model.parameters())
+
+    def closure():
+        return model(x).square().sum()
+
+    operator = hessian_of(closure, params, compact=False)
+    operator.multiply(*torch.ones(2, 2, operator.size))
+    assert kinds(operator)[0] == "autograd"
+    assert_matches(operator, Products(closure, params), rank=20)
+    assert kinds(operator)[0] == "layer"
 
 
 def test_dense_operator():

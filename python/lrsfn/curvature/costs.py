@@ -5,6 +5,8 @@ Work is counted in multiply-adds of a wide matrix product.
 
 import torch
 
+# What an operator is expected to be asked for, when that is not known: a sketch of rank 40.
+USUAL_PRODUCTS = 80
 # A weight below this size is cheaper to carry than to factor.
 SMALLEST_COMPACT = 1 << 14
 # One element's trip through the cache, and one call into torch.
@@ -28,9 +30,13 @@ def working_elements(device: torch.device) -> int:
     return 1 << 28
 
 
-def tracing_pays(operations: int, elements: int, weights: int) -> bool:
-    """Tracing has a fixed cost per operation of the loss, and saves in proportion to its size."""
-    return elements + 8 * weights >= 4096 * operations
+def tracing_pays(
+    device: torch.device, operations: int, elements: int, weights: int, products: int
+) -> bool:
+    """Tracing costs a few products, and a fixed time for each operation of the loss."""
+    # That time is the host's, and a GPU gets through far more elements meanwhile.
+    fixed = 250_000 if device.type == "cpu" else 4_000_000
+    return (products - 4) * (elements + 8 * weights) >= fixed * operations
 
 
 def traced_chunk(

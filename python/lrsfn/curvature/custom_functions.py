@@ -37,14 +37,16 @@ def check_on_first_call() -> Iterator[None]:
         pending: list[Any] = Function.__subclasses__()
         for function in pending:
             pending += function.__subclasses__()
-            if function not in _verdicts and _is_foreign(function.__module__):
+            if function not in _verdicts and _is_foreign(function):
                 stack.enter_context(_watch(function))
         yield
 
 
-def _is_foreign(module: str) -> bool:
-    """torch.library makes a Function of its own for each custom operator."""
-    return not module.startswith("torch.") or module.startswith("torch._library.")
+def _is_foreign(function: type) -> bool:
+    """torch.library makes a Function for each custom operator, the compiler's primitives too."""
+    if function.__module__.startswith("torch._library."):
+        return not function.__name__.startswith("GeneratedBackwardFor_prims_")
+    return not function.__module__.startswith("torch.")
 
 
 def _watch(function: Any) -> Redirect:

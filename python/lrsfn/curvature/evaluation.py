@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from lrsfn.curvature.backward_calls import BackwardCalls
 from lrsfn.curvature.differences import Differenced, DifferenceHessian
-from lrsfn.curvature.general import AutogradHessian
 from lrsfn.curvature.graph import DISCONNECTED, GradientGraph
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import Hessian
@@ -24,8 +23,7 @@ from lrsfn.curvature.second_order import (
     parameter_hooks,
     silenced,
 )
-from lrsfn.curvature.traced.nodes import Untraceable
-from lrsfn.curvature.traced.operator import TracedHessian
+from lrsfn.curvature.selection import select
 
 Closure = Callable[[], Any]
 Loss = Closure | Sequence[Closure]
@@ -75,7 +73,8 @@ class Recording:
         """The summed loss, its Hessian if asked for, and the gradient that `.grad` now holds."""
         if not self.saw_backward:
             raise RuntimeError("nothing was recorded; call loss.backward() inside the with block")
-        evaluation = self._finish(None, gradient=True)
+        with torch.enable_grad():
+            evaluation = self._finish(None, gradient=True)
         evaluation.result = evaluation.loss
         return evaluation
 
@@ -83,17 +82,18 @@ class Recording:
         losses, hooks = self._calls.losses, self._hooks
         self._calls.losses, self._hooks = [], []
         flat = hessian = None
-        with torch.enable_grad():
-            loss = _total(losses, result)
-            if self.curvature:
-                graph = GradientGraph(loss, self.layout, hooks)
-            if gradient and losses:
-                flat = _flat(self.layout, [p.grad for p in self.layout.params])
-            elif gradient:
-                with backward_pass([], self.layout.device) if self.curvature else nullcontext():
-                    flat = _differentiate(loss, self.layout, keep_graph=self.curvature)
-            if self.curvature:
-                hessian = _operator(graph, self.compact)
+        loss = _total(losses, result)
+        if self.curvature:
+            graph = GradientGraph(loss, self.layout, hooks)
+        if gradient and losses:
+            flat = _flat(self.layout, [p.grad for p in self.layout.params])
+        elif gradient and self.curvature:
+            with backward_pass([], self.layout.device):
+                flat = _differentiate(loss, self.layout, keep_graph=True)
+        elif gradient:
+            flat = _differentiate(loss, self.layout)
+        if self.curvature:
+            hessian = select(graph, self.compact)
         return Evaluation(loss.detach(), _detached(result), flat, hessian, bool(losses))
 
 
@@ -113,21 +113,27 @@ def evaluate(
     """
     if not callable(closure):
         return _evaluate_pieces(closure, layout, gradient, curvature)
-    with _without_gradients(layout) if curvature and not gradient else nullcontext():
-        if curvature and isinstance(closure, Differenced):
-            replay = Replay()
-            with watch_norms:
-                evaluation = evaluate(closure, layout, gradient=gradient)
-            if evaluation is not None:
-                slope = functools.partial(_plain_gradient, closure, layout, replay)
-                evaluation.hessian = DifferenceHessian(slope, layout)
-            return evaluation
-        recording = Recording(layout, curvature, compact)
-        with torch.enable_grad(), recording:
+    if curvature and not gradient:
+        with _without_gradients(layout):
+            return _evaluate(closure, Recording(layout, True, compact), False)
+    return _evaluate(closure, Recording(layout, curvature, compact), gradient)
+
+
+def _evaluate(closure: Closure, recording: Recording, gradient: bool) -> Evaluation | None:
+    if recording.curvature and isinstance(closure, Differenced):
+        layout, replay = recording.layout, Replay()
+        with watch_norms:
+            evaluation = evaluate(closure, layout, gradient=gradient)
+        if evaluation is not None:
+            slope = functools.partial(_plain_gradient, closure, layout, replay)
+            evaluation.hessian = DifferenceHessian(slope, layout)
+        return evaluation
+    with torch.set_grad_enabled(True):
+        with recording:
             result = closure()
-    if result is None and not recording.saw_backward:
-        return None
-    return recording._finish(result, gradient)
+        if result is None and not recording.saw_backward:
+            return None
+        return recording._finish(result, gradient)
 
 
 def hessian_of(closure: Loss, layout: Layout, compact: bool = True) -> Hessian:
@@ -182,15 +188,6 @@ def _without_gradients(layout: Layout) -> Iterator[None]:
     finally:
         for p, slope in zip(layout.params, kept, strict=True):
             p.grad = slope
-
-
-def _operator(graph: GradientGraph, compact: bool) -> Hessian:
-    if graph.untraced:
-        return AutogradHessian(graph, graph.untraced)
-    try:
-        return TracedHessian(graph, compact)
-    except Untraceable as reason:
-        return AutogradHessian(graph, str(reason))
 
 
 def _differentiate(loss: Tensor, layout: Layout, keep_graph: bool = False) -> Tensor:

@@ -28,7 +28,7 @@ class AutogradHessian(Hessian):
             chunk = self._chunk
             for start in range(0, len(rows), chunk):
                 source, target = rows[start : start + chunk], out[start : start + chunk]
-                if len(source) == 1 or self._chunk == 1 or not self._batched(source, target):
+                if len(source) <= 2 or self._chunk == 1 or not self._batched(source, target):
                     for row, product in zip(source, target, strict=True):
                         self._store(self._product(row), product, row)
 

@@ -54,7 +54,9 @@ class GradientGraph:
             raise ValueError(DISCONNECTED)
         sizes = [_output_size(node) for node in nodes]
         self.elements, self.widest = sum(sizes), max(sizes)
-        self.untraced = _reason_not_to_trace(nodes, self.elements, layout.size)
+        self._operations, self.untraced = len(nodes), _reason_not_to_trace(nodes)
+        if not self.untraced and not self.repays_tracing(costs.USUAL_PRODUCTS):
+            self.untraced = "the loss is too small to repay tracing"
         self.layers: list[Layer] = []
         with ExitStack() as stack:
             for node in nodes:
@@ -65,6 +67,10 @@ class GradientGraph:
                     slope.to_dense() if slope is not None and slope.requires_grad else None
                     for slope in self._per_parameter(found)
                 ]
+
+    def repays_tracing(self, products: int) -> bool:
+        sizes = self._operations, self.elements, self.layout.size
+        return costs.tracing_pays(self.layout.device, *sizes, products)
 
     def _prepare(self, node: Any, stack: ExitStack) -> None:
         name = type(node).__name__
@@ -145,14 +151,13 @@ def _refuse_broken(nodes: Sequence[Any]) -> None:
             _refuse("a once_differentiable Function is differentiated inside the loss")
 
 
-def _reason_not_to_trace(nodes: Sequence[Any], elements: int, weights: int) -> str | None:
+def _reason_not_to_trace(nodes: Sequence[Any]) -> str | None:
     for node in nodes:
         name = type(node).__name__
         # Such code may call kernels that a trace cannot see.
         if name not in _TRANSPARENT and (hasattr(node, "_forward_cls") or name == "CppFunction"):
             return f"the loss uses the custom Function {node.name()}"
-    pays = costs.tracing_pays(len(nodes), elements, weights)
-    return None if pays else "the loss is too small to repay tracing"
+    return None
 
 
 def _vet(function: type, inputs: rewrites.Gradients, outputs: rewrites.Gradients) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from lrsfn_kernels.blocks import empty_block
+from lrsfn.curvature.scratch import Scratch
 
 
 class Layout:
@@ -19,28 +19,18 @@ class Layout:
         wide = any(p.dtype == torch.float64 for p in self.params)
         self.dtype = torch.float64 if wide else torch.float32
         self.device = self.params[0].device
-        self._scratch: list[Tensor] = []
-
-    def scratch(self, shapes: Sequence[tuple[int, int]], keep: int) -> list[Tensor]:
-        """Uninitialised blocks, which the next call reuses if they hold at most `keep` numbers.
-
-        A CPU pays a page fault for all new memory. A GPU's allocator has its own cache.
-        """
-        if [block.shape for block in self._scratch] == list(shapes):
-            return self._scratch
-        self._scratch = []
-        blocks = [empty_block(*shape, self.dtype, self.device) for shape in shapes]
-        if self.device.type == "cpu" and sum(block.numel() for block in blocks) <= keep:
-            self._scratch = blocks
-        return blocks
+        # Successive operators on these parameters share it.
+        self.scratch = Scratch(self.dtype, self.device)
 
     def flatten(self, tensors: Sequence[Tensor | None], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, laid end to end and detached. None stands for zeros."""
+        plain = [t for t in tensors if t is not None and not t.is_sparse and not t.requires_grad]
+        if out is None and 1 < len(plain) == len(tensors):
+            # One call into torch, as this runs at every trial of a line search.
+            return torch._utils._flatten_dense_tensors(plain).to(self.dtype)
         if out is None:
             out = torch.empty(self.size, dtype=self.dtype, device=self.device)
         with torch.no_grad():
-            if all(t is not None and not t.is_sparse for t in tensors):
-                return torch.cat([t.reshape(-1) for t in tensors if t is not None], out=out)
             for target, tensor in zip(self.split(out), tensors, strict=True):
                 if tensor is None:
                     target.zero_()

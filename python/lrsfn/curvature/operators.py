@@ -8,8 +8,8 @@ from torch import Tensor
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.graph import REMEDY
 from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.scratch import Scratch, scratch_rows
 from lrsfn_kernels.backends.interface import Backend, arithmetic_dtype
-from lrsfn_kernels.blocks import empty_block
 
 
 class Operator:
@@ -18,6 +18,7 @@ class Operator:
     def __init__(self, coordinates: Coordinates, dtype: torch.dtype, device: torch.device) -> None:
         self.coordinates, self.dtype, self.device = coordinates, dtype, device
         self.size, self.dimension = coordinates.size, coordinates.dimension
+        self.scratch = Scratch(dtype, device)
 
     def chunk_rows(self, rank: int) -> int:
         """How many of `rank` rows are worth multiplying at once."""
@@ -30,10 +31,9 @@ class Operator:
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         """Q H Qᵀ for Q = `block`, in float64. Only the lower triangle is meant to be read."""
         rank = len(block)
-        group = min(self.chunk_rows(rank), scratch_rows(block, self.size))
-        # Each group reads the block once more, so a group may span several chunks.
-        group *= scratch_rows(block, self.size) // group
-        scratch = empty_block(group, self.size, self.dtype, self.device)
+        # Each group reads the block once more, so groups are as large as memory allows.
+        group = scratch_rows(block, self.size)
+        (scratch,) = self.scratch.blocks([(group, self.size)], keep=block.numel())
         compressed = block.new_zeros(rank, rank, dtype=torch.float64)
         for start in range(0, rank, group):
             rows = block[start : start + group]
@@ -45,11 +45,6 @@ class Operator:
 
     def _inspect(self, corner: Tensor, block: Tensor) -> None:
         """Sees the leading square of a compression, in which both triangles are computed."""
-
-
-def scratch_rows(block: Tensor, length: int) -> int:
-    """How many rows of `length` fit in an eighth of the block, or in a size too small to matter."""
-    return min(max(max(block.numel() // 8, 1 << 23) // max(length, 1), 1), len(block))
 
 
 class Path(NamedTuple):
@@ -64,6 +59,7 @@ class Hessian(Operator):
 
     def __init__(self, coordinates: Coordinates, layout: Layout, paths: list[Path]) -> None:
         super().__init__(coordinates, layout.dtype, layout.device)
+        self.scratch = layout.scratch
         self.paths = paths * len(layout.params) if len(paths) == 1 else paths
 
     def _inspect(self, corner: Tensor, block: Tensor) -> None:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.operators import Hessian, Operator, Path, scratch_rows
+from lrsfn.curvature.operators import Hessian, Operator, Path
+from lrsfn.curvature.scratch import scratch_rows
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import empty_block
 
@@ -23,7 +24,7 @@ class PiecewiseHessian(Hessian):
     def multiply(self, rows: Tensor, out: Tensor) -> None:
         # `out` may be `rows`, which every piece needs, so the sum takes a block of its own.
         total = empty_block(len(rows), self.size, self.dtype, self.device).zero_()
-        group = max(scratch_rows(total, self.size), 1)
+        group = scratch_rows(total, self.size) if len(rows) else 1
         scratch = empty_block(group, self.size, self.dtype, self.device)
         for build in self._builders:
             piece = build()

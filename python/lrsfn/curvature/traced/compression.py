@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import costs
-from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.operators import scratch_rows
+from lrsfn.curvature.scratch import Scratch, scratch_rows
 from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.convolution import channels_last_order
 from lrsfn.curvature.traced.nodes import Node, substitute
@@ -88,13 +87,13 @@ class Compression:
         self._pairings.append(pairing)
         self._length += node.size
 
-    def run(self, block: Tensor, backend: Backend, layout: Layout) -> tuple[Tensor, Tensor]:
+    def run(self, block: Tensor, backend: Backend, memory: Scratch) -> tuple[Tensor, Tensor]:
         """T's lower triangle, and a leading square of T in which both triangles are computed."""
         rank = len(block)
         group = scratch_rows(block, self._length)
         group = even_chunk(rank, max(group, min(self._program.chunk, rank)))
         shapes = [(group, self._length), (rank, self._stored)]
-        scratch, tangents = layout.scratch(shapes, keep=block.numel())
+        scratch, tangents = memory.blocks(shapes, keep=block.numel())
         direct, cross = block.new_zeros(2, rank, rank, dtype=torch.float64)
         for first in range(0, rank, group):
             rows = slice(first, stop := min(first + group, rank))

@@ -9,7 +9,7 @@ _IN_FIRST = """
     diag_embed fill flip gather im2col index index_select masked_fill masked_select
     nll_loss2d_forward nll_loss_forward pixel_shuffle pixel_unshuffle repeat roll rot90
     special_xlog1py stack take trace triangular_solve tril triu xlogy zero
-""".split()
+"""
 # Backward formulas are linear in the gradient, and resampling in the image.
 _FAMILIES = "_backward", "avg_pool", "upsample_", "reflection_pad", "replication_pad"
 
@@ -30,7 +30,7 @@ _ALTERNATIVES: dict[str, list[set[int]]] = {
     **dict.fromkeys(["diagonal_scatter", "select_scatter", "slice_scatter"], [{0, 1}]),
     **dict.fromkeys(["index_add", "index_copy", "index_fill", "scatter", "scatter_add"], [{0, 3}]),
     **dict.fromkeys(["index_put", "masked_scatter", "put"], [{0, 2}]),
-    **dict.fromkeys(_IN_FIRST, [{0}]),
+    **dict.fromkeys(_IN_FIRST.split(), [{0}]),
 }
 
 

@@ -35,7 +35,7 @@ class TracedHessian(Hessian):
 
     @_paused_collector()
     def __init__(self, graph: GradientGraph, compact: bool) -> None:
-        self._layout = layout = graph.layout
+        layout = graph.layout
         self._trace = trace = record(graph)
         self._versions = [source._version for source in trace.sources]
         # Counting the outputs as read marks a node that two parameters share.
@@ -103,6 +103,6 @@ class TracedHessian(Hessian):
                     block,
                     self._program.samples_last,
                 )
-            compressed, corner = self._compressions[len(block)].run(block, backend, self._layout)
+            compressed, corner = self._compressions[len(block)].run(block, backend, self.scratch)
             self._inspect(corner, block)
         return compressed
