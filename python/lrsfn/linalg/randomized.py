@@ -30,7 +30,7 @@ class Eigenpairs:
 
 @torch.no_grad()
 def randomized_eigh(
-    matrix: HessianOperator | Tensor,
+    matrix: HessianOperator | Operator | Tensor,
     rank: int,
     *,
     oversampling: int = 10,
@@ -98,7 +98,9 @@ def randomized_eigh(
     return Eigenpairs(values, vectors.T, norms, products)
 
 
-def _as_operator(matrix: HessianOperator | Tensor) -> Operator:
+def _as_operator(matrix: HessianOperator | Operator | Tensor) -> Operator:
+    if isinstance(matrix, Operator):
+        return matrix
     if isinstance(matrix, HessianOperator):
         return matrix.operator
     if not isinstance(matrix, Tensor):

@@ -67,7 +67,7 @@ class Search(Length):
         raise NotImplementedError
 
 
-def _failure(line: Line, first_size: float, status: Status) -> Halt:
+def failure(line: Line, first_size: float, status: Status) -> Halt:
     """No decrease is convergence if even the first trial promised none that the loss could show."""
     return Halt(Status.CONVERGED if -line.slope * first_size <= line.resolution else status)
 
@@ -85,7 +85,7 @@ class Armijo(Search):
                 break
             promised = -line.slope * size
             size *= max(0.1, min(0.5, promised / 2 / (loss - line.loss + promised)))
-        raise _failure(line, step.weights.lr, Status.LINE_SEARCH_FAILED)
+        raise failure(line, step.weights.lr, Status.LINE_SEARCH_FAILED)
 
 
 class TrustRegion(Search):
@@ -115,7 +115,7 @@ class TrustRegion(Search):
             if not line.has_moved():
                 break
         self.radius = math.inf
-        raise _failure(line, longest, Status.STEP_REJECTED)
+        raise failure(line, longest, Status.STEP_REJECTED)
 
 
 class _Trial(NamedTuple):
@@ -177,7 +177,7 @@ class Wolfe(Search):
         self.first_size = 1.0
         if flat is not None or (high is not None and 0 <= high.slope < math.inf):
             raise Halt(Status.CONVERGED)
-        raise _failure(line, first_size, Status.LINE_SEARCH_FAILED)
+        raise failure(line, first_size, Status.LINE_SEARCH_FAILED)
 
     def _aim(self, ideal: float) -> None:
         aimed = self.first_size ** (1 - self.ADAPTATION) * (self.AIM * ideal) ** self.ADAPTATION

@@ -1,0 +1,17 @@
+"""Single vectors, for the iterations whose every product depends on the last."""
+
+import torch
+from torch import Tensor
+
+from lrsfn.curvature import Operator
+from lrsfn_kernels.backends.interface import Backend
+
+
+def dot(left: Tensor, right: Tensor, backend: Backend) -> float:
+    return backend.project(left[None], right[None]).item()
+
+
+def product(operator: Operator, vector: Tensor, out: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(vector) if out is None else out
+    operator.multiply(vector[None], out[None])
+    return out
