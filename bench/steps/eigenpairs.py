@@ -25,7 +25,7 @@ from bench.steps.workloads import MODELS
 RANK, ACCURACY = 40, 1e-2
 TOLERANCES = 0.1, 0.05, 0.03, 0.02, 0.01, 0.003
 LADDERS = {"lrsfn": TOLERANCES, "eigsh": TOLERANCES, "eigenthings": range(80, 400, 10)}
-SETTINGS = {"autoencoder": (0.05, 0.05, 90), "resnet18": (0.02, 0.03, 110)}
+SETTINGS = {"autoencoder": (0.05, 0.05, 90), "resnet18": (0.05, 0.02, 110)}
 
 
 class Problem:

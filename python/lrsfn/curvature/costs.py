@@ -30,6 +30,11 @@ def working_elements(device: torch.device) -> int:
     return 1 << 28
 
 
+def operations_in(node_name: str) -> int:
+    """How many simple operations a node counts as, by the length of its second derivative."""
+    return 10 if "Norm" in node_name or "Convolution" in node_name else 1
+
+
 def tracing_pays(
     device: torch.device, operations: int, elements: int, weights: int, products: int
 ) -> bool:

@@ -54,7 +54,8 @@ class GradientGraph:
             raise ValueError(DISCONNECTED)
         sizes = [_output_size(node) for node in nodes]
         self.elements, self.widest = sum(sizes), max(sizes)
-        self._operations, self.untraced = len(nodes), _reason_not_to_trace(nodes)
+        self._operations = sum(costs.operations_in(type(node).__name__) for node in nodes)
+        self.untraced = _reason_not_to_trace(nodes)
         if not self.untraced and not self.repays_tracing(costs.USUAL_PRODUCTS):
             self.untraced = "the loss is too small to repay tracing"
         self.layers: list[Layer] = []
