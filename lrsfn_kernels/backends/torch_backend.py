@@ -44,6 +44,14 @@ def _dots(left: Tensor, right: Tensor) -> Tensor:
     return left.double() @ right.double().T
 
 
+def woodbury(values: Tensor, rotation: Tensor, damping: Tensor, complete: bool) -> Spectrum:
+    """The spectrum of these Ritz pairs under this damping."""
+    size = values.abs()
+    complement = torch.zeros_like(damping) if complete else 1 / damping
+    gain = 1 / (size + damping) if complete else -size / (size + damping) / damping
+    return Spectrum(values, rotation, rotation.T @ (gain[:, None] * rotation), damping, complement)
+
+
 class TorchBackend:
     name = "torch"
 
@@ -101,10 +109,7 @@ class TorchBackend:
         values, vectors = self.eigh(whitener @ symmetric @ whitener.T)
         rotation, size = vectors @ whitener, values.abs()
         damping = rule[0].maximum(rule[1] * size[-1]).maximum(rule[2] * size[0])
-        complement = torch.zeros_like(damping) if complete else 1 / damping
-        gain = 1 / (size + damping) if complete else -size / (size + damping) / damping
-        core = rotation.T @ (gain[:, None] * rotation)
-        return Spectrum(values, rotation, core, damping, complement)
+        return woodbury(values, rotation, damping, complete)
 
     @torch.no_grad()
     def update(

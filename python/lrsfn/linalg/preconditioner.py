@@ -9,6 +9,7 @@ from lrsfn.curvature import Coordinates, Operator
 from lrsfn.linalg import sketch
 from lrsfn.linalg.combination import Combination
 from lrsfn_kernels.backends.interface import Backend, Spectrum
+from lrsfn_kernels.backends.torch_backend import woodbury
 from lrsfn_kernels.blocks import empty_block, probe_key
 
 
@@ -20,7 +21,7 @@ class Preconditioner:
         # The draw advances on the device, so a replayed CUDA graph gets new probes.
         self._key = probe_key(seed, 0, device)
         self._storage = self.basis = torch.empty(0, 0, device=device)
-        self._coordinates = Coordinates(0)
+        self._coordinates, self._complete = Coordinates(0), False
         self.spectrum: Spectrum | None = None
 
     def refresh(
@@ -34,6 +35,7 @@ class Preconditioner:
         # An interrupted sketch leaves no preconditioner, rather than half of one.
         self.spectrum, self._coordinates = None, operator.coordinates
         self._reserve(rank, operator.size, operator.dtype)
+        self._complete = rank == operator.dimension and tolerance is None
         if rank == operator.size and tolerance is None:
             self.spectrum = sketch.decompose_whole(operator, self.basis, self.backend, rule)
             return rank
@@ -48,14 +50,25 @@ class Preconditioner:
         self._key[1] += 1
         return 2 * rank
 
+    def limit_flat_step(self, gradient: Tensor, norm: Tensor, radius: Tensor) -> None:
+        """Raise γ until the part of `gradient` that meets no curvature moves at most `radius`."""
+        assert self.spectrum is not None
+        values, rotation, _, damping, _ = self.spectrum
+        curved = (rotation @ self._overlaps(gradient)[1]) * (values.abs() > damping)
+        flat = (norm.square() - curved.square().sum()).clamp_min(0).sqrt()
+        self.spectrum = woodbury(values, rotation, damping.maximum(flat / radius), self._complete)
+
+    def _overlaps(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        compact = self._coordinates.restrict(gradient)
+        return compact, self.backend.project(self.basis, compact[None])[0]
+
     def descent(self, gradient: Tensor, norm: Tensor | None = None) -> Combination:
         """−M⁻¹ gradient, for one pass over the basis now and one when the result is used.
 
         Given the gradient's `norm`, the result carries a bound on its elements.
         """
         assert self.spectrum is not None
-        compact = self._coordinates.restrict(gradient)
-        overlaps = self.backend.project(self.basis, compact[None])[0]
+        compact, overlaps = self._overlaps(gradient)
         weights = self.spectrum.core @ overlaps
         complement = self.spectrum.complement[None]
         bound = None

@@ -11,7 +11,7 @@ from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import small_tensor
 
 # The longest safeguarded step, as a share of the weights' norm, or of 1 if that is more.
-TRUSTED_SHARE = 0.25
+TRUSTED_SHARE = 0.15
 
 
 def trusted_radius(step: Step) -> Tensor:
@@ -42,7 +42,9 @@ class BoundedLength(Length):
     def move(self, step: Step, point: Point, direction: Combination) -> Move:
         lr, vector = step.weights.lr, direction.dense(self.backend)
         length = step.dot(vector, vector).sqrt() * lr
-        gain = step.dot(vector, point.gradient).abs() * lr
+        # With momentum the direction solves for the velocity, whose slope may be the greater.
+        slopes = (step.dot(vector, pushed).abs() for pushed in (point.gradient, direction.vector))
+        gain = torch.maximum(*slopes) * lr
         lowest = self.lowest_loss.minimum(point.loss)
         # Newton's step on a quadratic whose minimum is zero has a slope of twice the loss.
         affordable = torch.where(lowest > 0, 2 * point.loss, torch.inf)

@@ -10,14 +10,15 @@ from torch.optim.optimizer import ParamsT
 from lrsfn.arguments import integer, one_of
 from lrsfn.curvature import Layout
 from lrsfn.curvature.distributed import GroupOption
-from lrsfn.linalg.combination import Combination
+from lrsfn.linalg.combination import Combination, constant
 from lrsfn.linalg.secant import SecantModel
 from lrsfn.linalg.wrappers import KeptProducts, ScaledOperator
 from lrsfn.optim.base import CurvatureOptimizer
+from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.refresh_schedule import RefreshSchedule
 from lrsfn.optim.searches import Wolfe
-from lrsfn.optim.sketched import SketchedDirection, automatic_damping
+from lrsfn.optim.sketched import SketchedDirection
 from lrsfn.optim.status import Halt, Status
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 
@@ -106,12 +107,13 @@ class SecantDirection(SketchedDirection):
             return False
         self.started, self.idle = False, 0
         if self.lowest[0] < self.lowest_at_start:
+            self.lowest_at_start = self.lowest[0]
             return True
         self.verdict = int(status)
         return False
 
     def _start(self, step: Step, point: Point) -> None:
-        self.model.reset(1 / automatic_damping(step, point)[0].item())
+        self.model.reset(1 / _damping_rule(step, point)[0].item())
         self.coordinates = self._absorb(point.gradient)
         self.previous_step = torch.zeros_like(self.coordinates)
         self.started, self.lowest_at_start = True, self.lowest[0]
@@ -141,7 +143,7 @@ class SecantDirection(SketchedDirection):
         if self._scale is not None:
             operator = ScaledOperator(operator, self._scale)
         keeper = KeptProducts(operator)
-        self.refresh(step, keeper, rank, automatic_damping(step, point))
+        self.refresh(step, keeper, rank, _damping_rule(step, point))
         spectrum = self.preconditioner.spectrum
         assert spectrum is not None
         rows = (self.preconditioner.basis.clone(), keeper.products)
@@ -157,6 +159,12 @@ class SecantDirection(SketchedDirection):
             gradient, previous = self.coordinates.cpu(), self.previous_step.cpu()
             kept = torch.stack((gradient, previous, self.model.solve(gradient)))
             self.coordinates, self.previous_step, _ = self.model.shrink(rows, kept)
+
+
+def _damping_rule(step: Step, point: Point) -> Tensor:
+    """γ = max(‖g‖ / radius, |λ_r|, |λ_1| / 10⁴). It is cautious, as the model soon outgrows it."""
+    floor = (point.gradient_norm / trusted_radius(step)).clamp_min_(1e-25)
+    return torch.cat((floor[None], constant((1.0, 1e-4), floor.device)))
 
 
 def _summary(point: Point) -> list[float]:

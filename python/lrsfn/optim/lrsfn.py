@@ -12,10 +12,10 @@ from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination, constant, norm
 from lrsfn.linalg.sharded import ShardedPreconditioner
 from lrsfn.optim.base import CurvatureOptimizer, Parts
-from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength
+from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength, trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.searches import Armijo, TrustRegion
-from lrsfn.optim.sketched import SketchedDirection, automatic_damping
+from lrsfn.optim.sketched import SketchedDirection
 from lrsfn_kernels.backends.interface import Backend
 
 # An adaptive rank is measured again at every this many refreshes.
@@ -60,6 +60,9 @@ class SaddleFreeDirection(SketchedDirection):
         assert self._pending is not None
         (state, new), self._pending = self._pending, None
         if state is not None:
+            if state is self.velocity:
+                # What was cut from this step must not come back through the momentum.
+                new = new * (move.size / (step.weights.lr or 1.0))
             step.guard.commit(state, new)
         if self.warmed < step.options["warmup_steps"]:
             self.warmed += 1
@@ -83,11 +86,17 @@ class SaddleFreeDirection(SketchedDirection):
         rank, tolerance = step.options["rank"], step.options["rank_tolerance"]
         if tolerance is not None and self.refreshes % RANK_RECHECK and self.preconditioner.spectrum:
             rank, tolerance = len(self.preconditioner.basis), None
-        if step.options["damping"] == "auto":
-            rule = automatic_damping(step, point)
-        else:
-            rule = constant((float(step.options["damping"]), 0.0, 0.0), self.layout.device)
-        self.refresh(step, step.objective.hessian(), rank, rule, tolerance)
+        automatic = step.options["damping"] == "auto"
+        # The complement moves by g/γ and its curvature is about |λ_r| or less. Below a share of
+        # |λ_1|, eigenvalues are rounding.
+        rounding = 100 * torch.finfo(self.layout.dtype).eps
+        rule = (1e-25, 1.0, rounding) if automatic else (float(step.options["damping"]), 0.0, 0.0)
+        self.refresh(
+            step, step.objective.hessian(), rank, constant(rule, self.layout.device), tolerance
+        )
+        if automatic:
+            radius = trusted_radius(step)
+            self.preconditioner.limit_flat_step(point.gradient, point.gradient_norm, radius)
         self.refreshes += 1
 
 

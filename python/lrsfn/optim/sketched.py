@@ -1,26 +1,13 @@
 """What the directions that use the low-rank preconditioner have in common."""
 
-import torch
 from torch import Tensor
 
 from lrsfn.arguments import integer
 from lrsfn.curvature import Layout, Operator
-from lrsfn.linalg.combination import constant
 from lrsfn.linalg.preconditioner import Preconditioner
-from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Move, Options, Point, Step
 from lrsfn.optim.status import Status
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
-
-
-def automatic_damping(step: Step, point: Point) -> Tensor:
-    """The rule γ = max(‖g‖ / radius, |λ_r|, |λ_1| / 10⁴), in the form that a sketch takes.
-
-    Outside the sketch a step is g/γ, and the curvature there is about |λ_r| or less. The other two
-    terms take over when the Hessian's rank is below r.
-    """
-    floor = (point.gradient_norm / trusted_radius(step)).clamp_min_(1e-25)
-    return torch.cat((floor[None], constant((1.0, 1e-4), floor.device)))
 
 
 class SketchedDirection(Direction):

@@ -1,0 +1,144 @@
+import pytest
+import torch
+
+import lrsfn
+from lrsfn.linalg.secant import SecantModel
+from lrsfn.optim.refresh_schedule import WINDOW, RefreshSchedule
+from lrsfn_kernels.dispatch import get_backend
+from tests.matrices import F64, relative_error, symmetric_with
+
+
+def minimise(w, loss, steps=30, **options):
+    optimizer = lrsfn.FullBatchLRSFN([w.requires_grad_()], **options)
+    for _ in range(steps):
+        optimizer.step(lambda: loss(w))
+        if optimizer.last_step.status != "ok":
+            break
+    return optimizer
+
+
+def rosenbrock(w):
+    return (100 * (w[1:] - w[:-1] ** 2) ** 2 + (1 - w[:-1]) ** 2).sum()
+
+
+def quadratic(size, condition):
+    matrix = symmetric_with(condition ** -torch.linspace(0, 1, size, dtype=F64))
+    return lambda w: (w - 1) @ matrix.to(w) @ (w - 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"rank": 0}, {"history_size": 8}, {"refresh_every": 3}], ids=str
+)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (F64, 1e-11)])
+def test_rosenbrock_converges_and_says_so(dtype, error, options):
+    w = torch.zeros(12, dtype=dtype)
+    assert minimise(w, rosenbrock, **options).last_step.status == "converged"
+    assert (w - 1).abs().max() < error
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_no_threshold_depends_on_the_scale_of_the_loss(scale):
+    w, loss = torch.zeros(40), quadratic(40, 1e4)
+    minimise(w, lambda w: scale * loss(w))
+    assert (w - 1).abs().max() < 1e-4
+
+
+def test_slopes_carry_on_where_the_loss_is_too_flat_for_float32():
+    w, loss = torch.zeros(40), quadratic(40, 1e3)
+    minimise(w, lambda w: 1000 + loss(w))
+    assert (w - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_tiny_problems(size):
+    w = torch.full((size,), 3.0, dtype=F64)
+    minimise(w, lambda w: (w - 1).cosh().sum())
+    assert (w - 1).abs().max() < 1e-7
+
+
+def test_one_step_runs_max_iter_iterations():
+    assert minimise(torch.zeros(30), rosenbrock, steps=1).last_step.iterations == 20
+    assert minimise(torch.zeros(30), rosenbrock, steps=2, max_iter=7).last_step.iterations == 7
+
+
+def test_a_converged_step_costs_one_call_and_a_new_loss_is_followed():
+    w, loss = torch.zeros(20, dtype=F64), quadratic(20, 1e3)
+    optimizer = minimise(w, loss)
+    optimizer.step(lambda: loss(w))
+    assert (optimizer.last_step.status, optimizer.last_step.closure_calls) == ("converged", 1)
+    for _ in range(20):
+        optimizer.step(lambda: 1e4 * rosenbrock(w + 1))
+    assert w.abs().max() < 1e-8
+
+
+def test_resampled_points():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    optimizer = lrsfn.FullBatchLRSFN(model.parameters())
+
+    def misfit(x):
+        return (model(x) - (3 * x).sin()).square().mean()
+
+    for _ in range(20):
+        points = torch.rand(200, 1) * 2 - 1
+        optimizer.step(lambda points=points: misfit(points))
+    assert misfit(torch.linspace(-0.95, 0.95, 99)[:, None]) < 1e-7
+
+
+def test_it_backs_away_from_where_the_loss_is_not_finite():
+    w = torch.full((5,), 30.0, dtype=F64)
+    minimise(w, lambda w: (100 * w - w.log()).sum())
+    assert (w - 0.01).abs().max() < 1e-9
+
+
+def test_a_loss_with_kinks_and_no_curvature():
+    w = torch.randn(10, dtype=F64)
+    minimise(w, lambda w: (w - 1).abs().sum())
+    assert (w - 1).abs().max() < 1e-6
+
+
+def test_a_group_with_no_learning_rate_stays_put():
+    a, b = (torch.zeros(5, dtype=F64, requires_grad=True) for _ in range(2))
+    loss = quadratic(10, 100)
+    optimizer = lrsfn.FullBatchLRSFN([{"params": [a]}, {"params": [b], "lr": 0}])
+    for _ in range(3):
+        optimizer.step(lambda: loss(torch.cat([a, b])))
+    assert not b.any()
+    assert torch.autograd.grad(loss(torch.cat([a, b])), a)[0].abs().max() < 1e-9
+
+
+def test_the_secant_model_is_dense_bfgs(backend):
+    model = SecantModel(10, 30, F64, backend.device, backend.kernels)
+    hessian, dense = symmetric_with(torch.rand(30) + 0.1), torch.eye(30, dtype=F64)
+    for s in torch.randn(4, 30, dtype=F64):
+        y = hessian @ s
+        model.learn(model.absorb(s.to(backend.device)), model.absorb(y.to(backend.device)))
+        reflect = torch.eye(30) - s.outer(y) / (s @ y)
+        dense = reflect @ dense @ reflect.T + s.outer(s) / (s @ y)
+    vector = torch.randn(30, dtype=F64).to(backend.device)
+    solved = model.expand(model.solve(model.absorb(vector)), vector, None).dense(backend.kernels)
+    assert relative_error(solved, dense @ vector.cpu()) < 1e-12
+
+
+def test_shrinking_keeps_the_direction_and_a_scaled_update_keeps_the_secant_equation():
+    cpu = torch.device("cpu")
+    kernels = get_backend("cpp", cpu)
+    model, hessian = SecantModel(12, 30, F64, cpu, kernels), symmetric_with(torch.rand(30) + 0.1)
+    for s in torch.randn(6, 30, dtype=F64):
+        step, change = model.absorb(s), model.absorb(hessian @ s)
+        model.learn(step, change, ideal_size=2.0)
+        assert relative_error(model.solve(change), step) < 1e-12
+    assert model.lacks(1)
+    change, _ = model.shrink(1, torch.stack([change, step]))
+    assert not model.lacks(4)
+    assert relative_error(model.expand(model.solve(change), s, None).dense(kernels), s) < 1e-12
+
+
+@pytest.mark.parametrize("pays", [False, True])
+def test_sketches_grow_only_while_they_pay(pays):
+    schedule, start, loss = RefreshSchedule(), RefreshSchedule(), 0.0
+    for _ in range(2000):
+        if schedule.is_due("auto"):
+            schedule.sketched()
+        loss -= 10 if pays and schedule.age < WINDOW else 1
+        schedule.moved(loss)
+    assert (schedule.rank > start.rank) == (schedule.spacing < start.spacing) == pays
