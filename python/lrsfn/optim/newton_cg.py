@@ -16,13 +16,15 @@ from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.searches import MAX_TRIALS, Line, Search, failure
-from lrsfn.optim.sketched import SketchedDirection, automatic_damping
+from lrsfn.optim.sketched import SketchedDirection
 from lrsfn.optim.solved import LENGTHS, SolvedDirection
 from lrsfn.optim.status import Status
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import small_tensor
 
 _LOOSEST_FORCING = 0.5
+# The preconditioner brings the sketched eigenvalues down to max(|λ_r|, |λ_1| / 10⁴).
+_RULE = (1e-25, 1.0, 1e-4)
 
 
 @dataclass(kw_only=True)
@@ -44,7 +46,7 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
     def solve(self, step: Step, point: Point) -> Combination:
         options, operator = step.options, step.objective.hessian()
         if options["rank"] and SketchedDirection.needs_curvature(self, options):
-            self.refresh(step, operator, options["rank"], automatic_damping(step, point))
+            self.refresh(step, operator, options["rank"], constant(_RULE, self.layout.device))
         radius = math.inf
         if options["search"] == "trust_region":
             radius = self.radius or trusted_radius(step).item()
