@@ -1,6 +1,6 @@
 """Seconds to the top 40 eigenpairs of a Hessian, with every eigenvalue within 1%.
 
-    python -m bench.steps.eigenpairs [autoencoder] [resnet18] [--tune] [--save]
+    python -m bench.steps.eigenpairs [autoencoder] [resnet18] [--solvers S ...] [--tune] [--save]
 
 Each solver is timed at the cheapest rung of its own ladder of settings that is accurate enough.
 --tune finds those rungs, and times nothing. The peers climb on lrsfn's faster operator, which has
@@ -25,7 +25,11 @@ from bench.steps.workloads import MODELS
 RANK, ACCURACY = 40, 1e-2
 TOLERANCES = 0.1, 0.05, 0.03, 0.02, 0.01, 0.003
 LADDERS = {"lrsfn": TOLERANCES, "eigsh": TOLERANCES, "eigenthings": range(80, 400, 10)}
-SETTINGS = {"autoencoder": (0.05, 0.05, 90), "resnet18": (0.05, 0.02, 110)}
+# The peers converge abruptly and overshoot the accuracy, so lrsfn is also timed at a tighter one.
+SETTINGS = {
+    "autoencoder": {"lrsfn": (0.05, 0.003), "eigsh": (0.05,), "eigenthings": (90,)},
+    "resnet18": {"lrsfn": (0.05, 0.003), "eigsh": (0.02,), "eigenthings": (110,)},
+}
 
 
 class Problem:
@@ -85,27 +89,28 @@ def error(values: Tensor, exact: Tensor) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(SETTINGS))
+    parser.add_argument("--solvers", nargs="+", default=list(LADDERS), choices=LADDERS)
     parser.add_argument("--tune", action="store_true")
     parser.add_argument("--save", action="store_true")
     options = parser.parse_args()
     for name in options.models:
         problem = Problem(name, 8)
         exact = problem.by_lrsfn(1e-3).abs()
-        for (solver, ladder), setting in zip(LADDERS.items(), SETTINGS[name], strict=True):
+        for solver in options.solvers:
             solve = getattr(problem, f"by_{solver}")
             if options.tune:
-                enough = (rung for rung in ladder if error(solve(rung, True), exact) <= ACCURACY)
+                enough = (r for r in LADDERS[solver] if error(solve(r, True), exact) <= ACCURACY)
                 print(name, solver, next(enough), flush=True)
-            else:
-                report(
-                    "eigenpairs", f"{name}, {solver}", timed(solve, setting, exact), options.save
-                )
+                continue
+            for setting in SETTINGS[name][solver]:
+                case = f"{name}, {solver} at {setting}"
+                report("eigenpairs", case, timed(solve, setting, exact), options.save)
 
 
 def timed(solve: Callable[[float], Tensor], setting: float, exact: Tensor) -> dict[str, object]:
     found: list[Tensor] = []
     seconds = fastest(lambda: found.append(solve(setting)), 5)
-    return {"setting": setting, "seconds": seconds, "error": error(found[0], exact)}
+    return {"seconds": seconds, "error": error(found[0], exact)}
 
 
 if __name__ == "__main__":
