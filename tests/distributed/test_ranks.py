@@ -36,3 +36,9 @@ def test_every_case(tmp_path):
             pytest.fail(f"on rank {rank}:\n" + "\n".join(failures), pytrace=False)
         # Rank 2 dies in the last case.
         assert list(outcomes) == list(CASES)[: -1 if rank == 2 else None]
+
+
+@pytest.mark.exhaustive
+def test_trainers_on_two_ranks(tmp_path):
+    result = launch(2, "-m", "tests.distributed.trainers", tmp_path)
+    assert result.returncode == 0, result.stderr[-5000:]

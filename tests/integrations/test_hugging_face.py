@@ -68,14 +68,15 @@ def trainable(model):
     return [p for p in model.parameters() if p.requires_grad]
 
 
-def trainer_for(make, folder, hessian="all", **options):
+def trainer_for(make, folder, hessian="all", batch=4, **options):
     arguments = transformers.TrainingArguments(
         folder,
-        per_device_train_batch_size=4,
+        per_device_train_batch_size=batch,
         gradient_accumulation_steps=2,
         max_steps=4,
         lr_scheduler_type="constant",
         max_grad_norm=0,
+        train_sampling_strategy="sequential",
         save_steps=2,
         use_cpu=True,
         disable_tqdm=True,

@@ -54,7 +54,7 @@ def test_accumulation(make, hessian):
 
 def test_a_short_last_window_and_skipped_batches():
     module, plain = Module(PAPER), Problem()
-    module.training_step = lambda rows, index: module.problem.loss(rows) if index % 4 else None
+    module.training_step = lambda rows: module.problem.loss(rows) if rows[0] % 8 else None
     fit(module, 2, 1, accumulate_grad_batches=4, callbacks=[RecordCallback("all")])
     optimizer = PAPER(plain.params)
     optimizer.step(lambda: plain.loss(slice(2, 8)) * 3 / 4)
@@ -91,7 +91,7 @@ def test_bfloat16_with_clipping():
 
 def test_an_exception_closes_the_block():
     module, backward = Module(PAPER), torch.autograd.backward
-    module.training_step = lambda rows, index: 1 / 0
+    module.training_step = lambda rows: 1 / 0
     with pytest.raises(ZeroDivisionError):
         fit(module, 4, accumulate_grad_batches=3, callbacks=[RecordCallback()])
     assert torch.autograd.backward is backward and not torch._C._len_torch_function_stack()

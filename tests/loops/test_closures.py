@@ -198,6 +198,7 @@ def test_changing_the_parameters_starts_afresh(make, change):
         optimizer.add_param_group({"params": problem.params[2:]})
     else:
         problem.model[0].requires_grad_(False)
+        plain.model[0].requires_grad_(False)
     fresh = make(plain.params if change == "add" else plain.params[2:])
     for _ in range(2):
         optimizer.step(problem.loss)

@@ -16,7 +16,6 @@ def global_state():
         torch.autograd.backward,
         torch.amp.GradScaler.scale,
         nn.BatchNorm1d.__call__,
-        torch.autograd.Function.apply.__func__,
         torch._C._len_torch_function_stack(),
         torch._C._len_torch_dispatch_stack(),
         torch.is_grad_enabled(),

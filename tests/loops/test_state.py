@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import tracemalloc
 import warnings
 import weakref
 
@@ -49,14 +48,11 @@ def test_memory_is_flat_over_a_thousand_steps(make):
             optimizer.step(problem.backward_closure(optimizer))
         gc.collect()
         tensors = sum(type(value) is torch.Tensor for value in gc.get_objects())
-        return tensors, tracemalloc.get_traced_memory()[0]
+        return tensors, sys.getallocatedblocks()
 
-    tracemalloc.start()
-    try:
-        early, late = held_after(99), held_after(1002)
-    finally:
-        tracemalloc.stop()
-    assert late[0] <= early[0] and late[1] - early[1] < 50_000
+    early, late = held_after(99), held_after(1002)
+    # A leak would hold at least one block for each step.
+    assert late[0] <= early[0] and late[1] - early[1] < 500
 
 
 @each(SEARCHING)

@@ -70,6 +70,8 @@ class LayerwisePreconditioner:
         image = (basis @ rows.T).double()
         squares, rotation = self._backend.eigh(image @ image.T)
         sizes, vectors = squares.abs().sqrt()[:, None], rotation @ basis.double()
+        # The next estimate starts from these, so rounding must not choose their signs.
+        vectors *= vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
         resolved = sizes > RESOLUTION * sizes[0]
         damping = torch.where(resolved, sizes, 1.0).min()
         shrink = torch.where(resolved, 1 - (damping / (sizes + damping)).sqrt(), 0.0)

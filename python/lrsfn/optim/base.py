@@ -190,7 +190,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             guard.status,
             eigenvalues,
             damping,
-            size if (enabled := guard.enabled) is None else torch.where(enabled, size, 0.0),
+            size,
             step.hessian_products,
             objective.closure_calls,
             iterations,

@@ -94,7 +94,8 @@ class StepRecord:
     @property
     def step_size(self) -> float:
         """The multiple of the direction that was added to the weights; zero if none was."""
-        return float(self._step_size)
+        masked = isinstance(self._status, Tensor) and self.status != "ok"
+        return 0.0 if masked else float(self._step_size)
 
     def __repr__(self) -> str:
         names = "status damping step_size hessian_products closure_calls iterations eigenvalues"
