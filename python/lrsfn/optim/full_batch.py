@@ -112,6 +112,9 @@ class SecantDirection(SketchedDirection):
         self.verdict = int(status)
         return False
 
+    def interrupted(self) -> None:
+        self.started = False
+
     def _start(self, step: Step, point: Point) -> None:
         self.model.reset(1 / _damping_rule(step, point)[0].item())
         self.coordinates = self._absorb(point.gradient)

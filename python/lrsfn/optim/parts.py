@@ -103,6 +103,9 @@ class Direction(Part):
         """An iteration has halted. True asks for another try from the same point."""
         return False
 
+    def interrupted(self) -> None:
+        """An exception has left `propose` or `accept` half done."""
+
     def forget_curvature(self) -> None:
         """A step was not finite, so the next must not rely on the curvature that is held."""
 
