@@ -70,7 +70,7 @@ def lbfgs(problem: Logistic, w: Tensor, work: Work, history_size: int) -> Iterat
 def newton(
     method: type, problem: Logistic, w: Tensor, work: Work, batch: int, **options: int
 ) -> Iterator[None]:
-    optimizer = method([w], **options)
+    optimizer = method([w], search="armijo", **options)
     loss = work.counted(partial(problem.loss, w), problem.size)
     while True:
         optimizer.step(loss, partial(problem.sampled, w, batch))

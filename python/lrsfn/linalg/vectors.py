@@ -11,6 +11,11 @@ def dot(left: Tensor, right: Tensor, backend: Backend) -> float:
     return backend.project(left[None], right[None]).item()
 
 
+def announce(operator: Operator, products: int) -> None:
+    """Told what is coming, a Hessian starts on its faster path instead of switching midway."""
+    operator.chunk_rows(products)
+
+
 def product(operator: Operator, vector: Tensor, out: Tensor | None = None) -> Tensor:
     out = torch.empty_like(vector) if out is None else out
     operator.multiply(vector[None], out[None])

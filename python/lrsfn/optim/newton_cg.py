@@ -157,7 +157,7 @@ class NewtonCG(CurvatureOptimizer):
         cg_steps: int = 50,
         forcing: float | Literal["superlinear", "quadratic"] = "superlinear",
         damping: float = 0.0,
-        search: Literal["armijo", "trust_region"] | None = "armijo",
+        search: Literal["armijo", "trust_region"] | None = "trust_region",
         rank: int = 0,
         refresh_every: int = 10,
         weight_decay: float = 0.0,
