@@ -39,7 +39,9 @@ def saddle_free_newton(loss: Loss, params: list[Tensor], damping: float) -> Tens
     return vectors @ (-gradient @ vectors / (values.abs() + damping))
 
 
-def _lanczos(product: Product, start: Tensor, steps: int, orthogonal: bool) -> tuple[Tensor, Tensor]:
+def _lanczos(
+    product: Product, start: Tensor, steps: int, orthogonal: bool
+) -> tuple[Tensor, Tensor]:
     basis, small = torch.empty(steps, len(start)), torch.zeros(steps + 1, steps + 1)
     residual, length = start, start.norm()
     for index in range(steps):

@@ -23,8 +23,8 @@ from bench.races.harness import Grid, Settings
 
 # The target, and the seconds after which a run is given up.
 PROBLEMS = {
-    "logistic": (partial(Classifier, (784, 10), 5000), 0.23, 4.0),
-    "mlp": (partial(Classifier, (784, 64, 10), 5000), 0.35, 6.0),
+    "logistic": (partial(Classifier, (784, 10), 5000), 0.23, 3.0),
+    "mlp": (partial(Classifier, (784, 64, 10), 5000), 0.35, 3.5),
 }
 RESULTS = harness.RESULTS / "newton_race.json"
 # Given the latest loss, says whether the run is over.
@@ -95,18 +95,21 @@ def _watched(problem: Classifier, finished: Finished) -> Callable[[list[Tensor]]
     return loss
 
 
-_STEPS = [5, 10, 20, 50, 100]
-_OURS: Grid = {"cg_steps": (_STEPS, 20), "search": (["armijo", "trust_region"], "trust_region")}
-_ZERO: Grid = {"maxiter": (_STEPS, 20), "tol": ([1e-8, 1e-4, 1e-2], 1e-8)}
+_STEPS = [10, 20, 50, 100]
+_OURS: Grid = {
+    "search": (["armijo", "trust_region"], "trust_region"),
+    "batch": ([500, 1000, 2000, None], 1000),
+    "cg_steps": (_STEPS, 20),
+}
+_ZERO: Grid = {"maxiter": (_STEPS, 20), "tol": ([1e-8, 1e-3], 1e-8)}
 ENTRANTS: dict[str, tuple[Callable[..., None], Grid]] = {
     "NewtonCG, defaults": (ours, {}),
-    "NewtonCG, whole Hessian": (ours, _OURS),
-    "NewtonCG, sampled Hessian": (ours, {"batch": ([250, 500, 1000, 2000], 1000)} | _OURS),
+    "NewtonCG, tuned": (partial(ours, forcing=0.1), _OURS),
     "pytorch-minimize": (minimize, {"method": (["1-norm", "2-norm", "trust region"], "2-norm")}),
     "torchzero, line search": (partial(zero, trust=False), _ZERO),
     "torchzero, trust region": (
         partial(zero, trust=True),
-        _ZERO | {"hvp_method": (["autograd", "fd_forward"], "autograd")},
+        _ZERO | {"hvp_method": (["fd_central", "fd_forward"], "fd_forward")},
     ),
 }
 
@@ -114,11 +117,11 @@ ENTRANTS: dict[str, tuple[Callable[..., None], Grid]] = {
 def seconds(
     problem: Classifier, target: float, limit: float, run: Callable, seed: int, settings: Settings
 ) -> float:
-    """Processor time on one thread; infinity if the run stops short or passes the limit."""
-    params, reached, start = problem.start(seed), [], harness.TUNING_CLOCK()
+    """Infinity if the run stops short or passes the limit."""
+    params, reached, start = problem.start(seed), [], harness.RACE_CLOCK()
 
     def finished(loss: float) -> bool:
-        elapsed = harness.TUNING_CLOCK() - start
+        elapsed = harness.RACE_CLOCK() - start
         if loss <= target:
             reached.append(elapsed)
         return loss <= target or elapsed > limit

@@ -1,6 +1,6 @@
 """Milliseconds for one step of each method, beside the same step in plain PyTorch.
 
-    python -m bench.newton.step_time [METHOD ...] [--save]
+python -m bench.newton.step_time [METHOD ...] [--save]
 """
 
 import argparse

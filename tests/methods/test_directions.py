@@ -1,5 +1,6 @@
 """Each method's step against dense float64 algebra."""
 
+import gc
 import math
 
 import pytest
@@ -8,7 +9,7 @@ from torch.testing import assert_close
 
 import lrsfn
 from lrsfn import reference
-from lrsfn.curvature import DenseOperator
+from lrsfn.curvature import Coordinates, DenseOperator, Operator
 from lrsfn.linalg.conjugate_gradients import conjugate_gradients
 from lrsfn.linalg.lanczos import lanczos
 from lrsfn_kernels.dispatch import get_backend
@@ -175,3 +176,28 @@ def test_sgi_lowers_its_rate_when_a_steeper_sample_comes():
     steepness = iter([1.0, *[10.0] * 20])
     lrsfn.NewtonSGI([w], search=None).step(loss, lambda: next(steepness) * w @ w / 2)
     assert_close(w.detach(), -gradient / 10)
+
+
+class CountsVectors(Operator):
+    """A diagonal matrix that counts, at its 40th product, the live tensors as long as a vector."""
+
+    def __init__(self, size):
+        super().__init__(Coordinates(size), F64, torch.device("cpu"))
+        self.diagonal, self.products = torch.linspace(1, 1e4, size, dtype=F64), 0
+
+    def multiply(self, rows, out):
+        torch.mul(rows, self.diagonal, out=out)
+        self.products += 1
+        if self.products == 40:
+            live = [t for t in gc.get_objects() if type(t) is torch.Tensor]
+            stores = [t.untyped_storage() for t in live if t.shape[-1:] == (self.size,)]
+            held = {store.data_ptr(): store.nbytes() for store in stores}
+            self.vectors = sum(held.values()) / self.diagonal.nbytes
+
+
+def test_cg_and_lanczos_without_a_basis_hold_a_few_vectors():
+    first, start = CountsVectors(1013), torch.randn(1013, dtype=F64)
+    conjugate_gradients(first, start, BACKEND, tolerance=0.0, limit=40)
+    second = CountsVectors(1013)
+    lanczos(second, start, 40, BACKEND)
+    assert first.vectors <= 6 and second.vectors <= 6

@@ -65,7 +65,9 @@ def test_an_interrupted_run_resumes_to_the_same_result(root, monkeypatch):
     weights, calls = [], []
 
     def run(folder):
-        [[record]] = transfer.study(features, [transfer_run.WARM_START], ["mixed"], 1, folder, 0).values()
+        [[record]] = transfer.study(
+            features, [transfer_run.WARM_START], ["mixed"], 1, folder, 0
+        ).values()
         return record["work"], [(epochs, accuracy) for epochs, _, accuracy in record["history"]]
 
     def watched(self):
