@@ -50,12 +50,13 @@ def test_the_network_has_the_papers_size(classes, paper):
 def test_a_study_learns_at_equal_work_and_reports(root, data, methods, monkeypatch):
     if data == "cifar100":
         monkeypatch.setattr(transfer_setup, "CACHE_BYTES", 0)
-    setup = dataclasses.replace(SMALL, data=data)
+    # BatchNorm's running statistics need some tens of steps to forget their start.
+    setup = dataclasses.replace(SMALL, data=data, epochs=16)
     features, names = Features(setup, root, pretrained=False), list(transfer_run.METHODS)[:methods]
     losses = list(LOSSES)[: 2 if data == "cifar100" else 1]
     runs = transfer.study(features, names, losses, 1, root)
     assert runs["SGD"][0]["work"]["test"] > 90
-    assert (runs["SGD"][0]["steps"], runs["LRSFN"][0]["steps"]) == (13, 7)  # 400 / 32 and 400 / 64
+    assert (runs["SGD"][0]["steps"], runs["LRSFN"][0]["steps"]) == (1600 / 32, 1600 / 64)
     transfer.report(setup, runs, root)
     assert transfer.PAPER["LRSFN"][data] in (root / f"transfer_{data}.md").read_text()
 
