@@ -10,7 +10,7 @@ namespace lrsfn {
 using Index = std::int64_t;
 
 constexpr Index kMaxRank = 512;
-// Column ranges start at multiples of this, so no sum depends on how work is split.
+// The longest sum in the arithmetic type. Probes and updates get ranges that start at its multiples.
 constexpr Index kTile = 1024;
 
 enum class Type { kBFloat16, kFloat16, kFloat32, kFloat64, kInt64, kBool };

@@ -34,6 +34,7 @@ class Segments {
   // `cost` is the multiply-adds for one column, `results` the doubles that each segment returns.
   Segments(Index columns, Index cost, Index results = 0) : columns_(columns) {
     constexpr Index kWorthAThread = 1 << 16, kMostSegments = 256, kMostResults = 1 << 22;
+    constexpr Index kWorthHalving = 1 << 20;
     const Index tiles = (columns + kTile - 1) / kTile;
     // Results are zeroed and summed by one thread, so a segment must do far more than that.
     const Index least_work = std::max(kWorthAThread, 2 * kTile * results);
@@ -41,6 +42,10 @@ class Segments {
                                  kMostResults / std::max<Index>(results, 1)});
     // A power of two shares out evenly on most machines.
     while (count_ * 2 <= most) count_ *= 2;
+    // A short, tall reduction is still worth halving.
+    if (count_ == 1 && results > 0 && columns >= 256 && columns * cost >= kWorthHalving) {
+      count_ = 2, unit_ = 64;
+    }
   }
 
   Index count() const { return count_; }
@@ -48,9 +53,9 @@ class Segments {
 
  private:
   Index edge(Index segment) const {
-    return std::min(columns_, (columns_ + kTile - 1) / kTile * segment / count_ * kTile);
+    return std::min(columns_, (columns_ + unit_ - 1) / unit_ * segment / count_ * unit_);
   }
-  Index columns_, count_ = 1;
+  Index columns_, count_ = 1, unit_ = kTile;
 };
 
 class Threads {

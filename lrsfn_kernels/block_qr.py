@@ -1,5 +1,7 @@
 """Block QR through the Gram matrix, in place, on any backend."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,7 +24,7 @@ def _is_orthonormal(gram: Tensor, tolerance: float) -> bool:
     """Whether a round can be skipped. Asking a device would mean waiting, so there it cannot."""
     if gram.device.type != "cpu":
         return False
-    return float((gram - (gram.diagonal() > 0).diag().double()).abs().max()) <= tolerance
+    return gram.dist(gram.diagonal().sign().diag(), torch.inf).item() <= tolerance
 
 
 def condition(block: Tensor, backend: Backend, reveal_rank: bool = False) -> Tensor:
@@ -37,7 +39,7 @@ def condition(block: Tensor, backend: Backend, reveal_rank: bool = False) -> Ten
     ones = block.new_ones(len(block), dtype=torch.float64)
     scales = ones if wide else _powers_of_two_below(1 / backend.row_peaks(block), arithmetic)
     gram = backend.gram(block, scales, wide)
-    if reveal_rank and block.device.type == "cpu" and not gram.isfinite().all():
+    if reveal_rank and block.device.type == "cpu" and not math.isfinite(gram.trace()):
         raise ValueError("block holds NaN or infinity; pass finite values")
 
     # Each row is accurate relative to its own length, so rank is judged on unit rows.

@@ -8,34 +8,38 @@ namespace {
 
 // Gram-Schmidt with complete pivoting, carried out on the Gram matrix. It is far cheaper than an
 // eigendecomposition, and gives a permuted triangle, which halves the transform's arithmetic.
-// Uses two matrices of scratch.
+// Uses one matrix of scratch.
 void whiten(Index n, const double* gram, double floor, double cutoff, double* whitener,
             double* scratch) {
-  double *remainder = scratch, *combinations = scratch + n * n;
-  const double peak = symmetrize(n, gram, remainder);
+  // A row holds its overlaps with the rows still to come, and in the columns of those already
+  // taken, the multiples of them that have been added to it.
+  double* table = scratch;
+  const double peak = symmetrize(n, gram, table);
   fill(n * n, whitener, peak == peak ? 0 : peak);
   if (peak != peak) return;
-  set_identity(n, combinations);
-  Index unused[kMaxRank];
-  for (Index i = 0; i < n; ++i) unused[i] = i;
-  for (Index left = n; left > 0; --left) {
-    Index best = 0;
-    for (Index i = 1; i < left; ++i) {
-      if (remainder[unused[i] * (n + 1)] > remainder[unused[best] * (n + 1)]) best = i;
+  Index order[kMaxRank];
+  for (Index i = 0; i < n; ++i) order[i] = i;
+  for (Index k = 0; k < n; ++k) {
+    Index best = k;
+    for (Index i = k + 1; i < n; ++i) {
+      if (table[order[i] * (n + 1)] > table[order[best] * (n + 1)]) best = i;
     }
-    const Index row = unused[best];
-    unused[best] = unused[left - 1];
-    const double *overlaps = remainder + row * n, *combination = combinations + row * n;
-    const double weight = dot(n, combination, combination);
-    if (cutoff >= 0 && overlaps[row] <= cutoff * weight) return;
-    const double pivot = max(overlaps[row], floor * weight);
-    add_multiple(n, 1 / __builtin_sqrt(pivot), combination, whitener + (n - left) * n);
+    const Index taken = order[best];
+    order[best] = order[k], order[k] = taken;
+    const double* row = table + taken * n;
+    double weight = 1;
+    for (Index j = 0; j < k; ++j) weight += row[order[j]] * row[order[j]];
+    if (cutoff >= 0 && row[taken] <= cutoff * weight) return;
+    const double pivot = max(row[taken], floor * weight), stretch = 1 / __builtin_sqrt(pivot);
+    for (Index j = 0; j < k; ++j) whitener[k * n + order[j]] = stretch * row[order[j]];
+    whitener[k * n + taken] = stretch;
     // Once rounding has taken over, eliminating would only amplify it.
-    if (overlaps[row] < pivot) continue;
-    for (Index i = 0; i < left - 1; ++i) {
-      const double factor = -overlaps[unused[i]] / pivot;
-      add_multiple(n, factor, overlaps, remainder + unused[i] * n);
-      add_multiple(n, factor, combination, combinations + unused[i] * n);
+    const double ratio = row[taken] < pivot ? 0 : -1 / pivot;
+    for (Index i = k + 1; i < n; ++i) {
+      double* other = table + order[i] * n;
+      const double factor = ratio * row[order[i]];
+      add_multiple(n, factor, row, other);
+      other[taken] = factor;
     }
   }
 }

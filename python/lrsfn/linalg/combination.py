@@ -34,8 +34,8 @@ class Combination:
     bound: Tensor | None = None
 
     @classmethod
-    def of(cls, vector: Tensor, weight: float = 1.0) -> "Combination":
-        return cls(vector[None][:0], small_tensor((weight,), vector.device), vector)
+    def of(cls, vector: Tensor, bound: Tensor | None = None) -> "Combination":
+        return cls(vector.expand(0, -1), constant((1.0,), vector.device), vector, None, bound)
 
     def dense(self, backend: Backend) -> Tensor:
         out = torch.empty_like(self.vector)
@@ -47,8 +47,6 @@ class Combination:
         """A bound on the magnitude of every element; not finite if one of them is not."""
         if self.bound is not None:
             return self.bound
-        if self.block.shape[0] == 0 and self.scale is None:
-            return norm(self.vector, backend) * self.coefficients[0].abs()
         return norm(self.dense(backend), backend)
 
     def add_to(

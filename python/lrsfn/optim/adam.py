@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
 from lrsfn.curvature import Layout
 from lrsfn.curvature.distributed import GroupOption
-from lrsfn.linalg.combination import Combination
+from lrsfn.linalg.combination import Combination, norm
 from lrsfn.linalg.layerwise import PROBES, LayerwisePreconditioner
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import FixedLength
@@ -50,7 +50,7 @@ class AdamDirection(Direction):
         self.backend.adam(
             direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled
         )
-        return Combination.of(direction)
+        return Combination.of(direction, norm(direction, self.backend))
 
     def _refresh(self, step: Step) -> None:
         products = self.preconditioner.sample(step.objective.hessian())

@@ -80,7 +80,7 @@ class SaddleFreeDirection(SketchedDirection):
         squares = self.squares.addcmul(point.gradient, point.gradient)
         self._pending = self.squares, squares
         size = (squares / (self.warmed + 1)).sqrt_().clamp_min_(torch.finfo(squares.dtype).tiny)
-        return Combination.of(point.gradient / size, -WARMUP_LR / (step.weights.lr or 1.0))
+        return Combination.of(point.gradient.div(size).mul_(-WARMUP_LR / (step.weights.lr or 1.0)))
 
     def _refresh(self, step: Step, point: Point) -> None:
         rank, tolerance = step.options["rank"], step.options["rank_tolerance"]

@@ -47,7 +47,7 @@ class SolvedDirection(Direction):
 def oriented(step: Step, point: Point, vector: Tensor) -> Combination:
     """For a B that may be indefinite: a search goes whichever way along the line is downhill."""
     uphill = step.options["search"] and step.dot(vector, point.gradient) > 0
-    return Combination.of(vector, -1.0 if uphill else 1.0)
+    return Combination.of(-vector if uphill else vector)
 
 
 class Backtracking(Armijo):
