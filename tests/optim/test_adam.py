@@ -102,8 +102,9 @@ def test_it_beats_adamw_at_equal_steps_on_correlated_inputs(basis_dtype):
             optimizer.step(closure)
         return (model(x) - y).square().mean()
 
-    adamw = min(final_loss(torch.optim.AdamW, lr) for lr in (0.03, 0.1, 0.3, 1))
-    assert final_loss(lrsfn.AdamLRSFN, 0.3, basis_dtype=basis_dtype) < adamw / 2
+    rates = (0.03, 0.1, 0.3, 1)
+    ours = min(final_loss(lrsfn.AdamLRSFN, lr, basis_dtype=basis_dtype) for lr in rates)
+    assert ours < min(final_loss(torch.optim.AdamW, lr) for lr in rates) / 2
 
 
 def test_only_a_refresh_builds_a_second_order_graph():

@@ -125,7 +125,8 @@ def test_shrinking_keeps_the_direction_and_a_scaled_update_keeps_the_secant_equa
     model, hessian = SecantModel(12, 30, F64, cpu, kernels), symmetric_with(torch.rand(30) + 0.1)
     for s in torch.randn(6, 30, dtype=F64):
         step, change = model.absorb(s), model.absorb(hessian @ s)
-        model.learn(step, change, ideal_size=2.0)
+        inverse = model.solve(torch.eye(12, dtype=F64))
+        model.learn(step, change, float(step @ inverse.pinverse() @ step / (step @ change)))
         assert relative_error(model.solve(change), step) < 1e-12
     assert model.lacks(1)
     change, _ = model.shrink(1, torch.stack([change, step]))

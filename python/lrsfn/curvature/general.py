@@ -35,7 +35,9 @@ class AutogradHessian(Hessian):
     def _product(self, row: Tensor) -> dict[int, Tensor]:
         layout = self._graph.layout
         pieces = [v.to(p.dtype) for v, p in zip(layout.split(row), layout.params, strict=True)]
-        return {i: t for i, t in enumerate(self._graph.product(pieces)) if t is not None}
+        # The second derivative of abs, for one, is a zero that has no memory at all.
+        products = enumerate(self._graph.product(pieces))
+        return {i: t for i, t in products if t is not None and not t._is_zerotensor()}
 
     def _batched(self, rows: Tensor, out: Tensor) -> bool:
         """False, now and for later rows, if some operation of the graph does not support vmap."""

@@ -11,6 +11,8 @@ from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import empty_block
 
 _KEPT_SHARE = 0.6  # of the rows, when the block is full
+_OVERESTIMATE, _PULL = 2.0, 0.3
+_OVERSHOOT = 0.1  # below this ideal step size, B is too large already and is not scaled
 
 
 class SecantModel:
@@ -84,6 +86,11 @@ class SecantModel:
         weights = [[(1 - cross * ycy) / sy, cross], [cross, growth * (phi - 1) / ycy]]
         self._inverse.addmm_(pair.T, pair.new_tensor(weights) @ pair, beta=growth)
         self.complement *= growth
+        # Along the newest row, sᵀy / y² bounds the inverse curvature. Without a pull towards that,
+        # scaling can inflate σ for ever, as each new row starts from it.
+        newest = change[self.rows - 1].item() ** 2
+        if ideal_size is not None and self.complement * newest > _OVERESTIMATE * sy:
+            self.complement *= (_OVERESTIMATE * sy / (self.complement * newest)) ** _PULL
 
     def lacks(self, rows: int) -> bool:
         """Whether `rows` more could not be held. A block as tall as it is wide holds anything."""
@@ -132,7 +139,7 @@ def _self_scaling(b: float, h: float, size: int) -> tuple[float, float]:
     mends an inverse that is too large far sooner than one that is too small.
     """
     a = b * h - 1
-    if not 1e-10 < a < 1e12:
+    if b < _OVERSHOOT or not 1e-10 < a < 1e12:
         return max(b, 1.0), 1.0
     rho = min(1.0, h * (1 - math.sqrt(a / (1 + a))))
     theta = max((rho - 1) / a, min(1 / rho, (1 - b) / b))
