@@ -11,7 +11,7 @@ import torch
 
 from bench.races import harness
 from bench.races.deterministic_problems import HELD_OUT, TUNING
-from bench.races.full_batch_methods import BFGS, DENSE_LIMIT, LBFGS, METHODS, OURS, SOAP
+from bench.races.full_batch_methods import ABLATION, BFGS, DENSE_LIMIT, LBFGS, METHODS, OURS, SOAP
 from bench.races.harness import Clock, Settings
 
 PROBLEMS, DTYPES = TUNING | HELD_OUT, ("float32", "float64")
@@ -27,6 +27,8 @@ def run(
     torch.manual_seed(seed)
     problem = PROBLEMS[name]()
     if method == BFGS and sum(p.numel() for p in problem.params) > DENSE_LIMIT:
+        return None
+    if method == ABLATION and dtype == "float32":
         return None
     # A gap below the loss's own rounding cannot be told from zero.
     floor = max(torch.finfo().eps * problem.optimum, torch.finfo().eps ** 2)
@@ -104,7 +106,7 @@ def report() -> None:
         below = [final(runs(name, dtype, method)) / final(ours) for method in (LBFGS, SOAP)]
         ratios[name, dtype] = [*(min(max(b, 1 / RATIO_CAP), RATIO_CAP) for b in below), sooner]
         rows.append([f"{name}, {dtype}", *cells, f"{sooner:.1f}×" if sooner else "never"])
-    axes[0, 0].legend()
+    axes[0, 1].legend()
     figure.supxlabel("seconds")
     figure.supylabel("training loss above the optimum: median and range of 3 seeds")
     figure.savefig(harness.RESULTS / "full_batch.png", dpi=70)

@@ -1,5 +1,6 @@
 """The runners of the full-batch race. Each reports its loss as it goes, until time is up."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -113,9 +114,11 @@ def dense_bfgs(problem: Problem, report: Report) -> None:
 
 
 OURS, LBFGS, SOAP, BFGS = "FullBatchLRSFN", "LBFGS", "SOAP", "SciPy BFGS"
+ABLATION = "ours, rank=0"
 _HISTORY, _LR = ([3, 10, 30, 100, 300], 30), (LEARNING_RATES, 1e-2)
 METHODS: dict[str, tuple[Callable[..., None], Grid]] = {
     OURS: (ours, {}),
+    ABLATION: (functools.partial(ours, rank=0), {}),
     LBFGS: (lbfgs, {"history": _HISTORY}),
     "Adam": (adam, {"lr": _LR}),
     "Adam, LBFGS": (
