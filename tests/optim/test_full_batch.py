@@ -143,3 +143,9 @@ def test_sketches_grow_only_while_they_pay(pays):
         loss -= 10 if pays and schedule.age < WINDOW else 1
         schedule.moved(loss)
     assert (schedule.rank > start.rank) == (schedule.spacing < start.spacing) == pays
+
+
+def test_a_short_history_keeps_up_where_curvature_keeps_changing():
+    w = torch.zeros(60, dtype=F64)
+    assert minimise(w, rosenbrock, steps=40, history_size=32).last_step.status == "converged"
+    assert (w - 1).abs().max() < 1e-11

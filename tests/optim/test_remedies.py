@@ -1,6 +1,7 @@
 """LRSFN beyond the paper's setting, and what the searches share."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -103,3 +104,23 @@ def test_michalewicz_with_automatic_damping():
 
         lowest.append(min(optimizer.step(loss).item() for _ in range(100)))
     assert sum(lowest) / 10 <= -20
+
+
+def test_a_loss_that_once_rounded_to_zero_still_bounds_the_step():
+    w = torch.full((100,), 3.0, requires_grad=True)
+    optimizer = lrsfn.LRSFN([w], damping=1e-9)
+    optimizer.step(lambda: 0 * w.sum())
+    optimizer.step(lambda: w.sum() - 299)
+    assert (w.sum() - 299).item() == pytest.approx(-1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("refresh_every", "refused"), [(1, False), (2, True)])
+def test_only_a_step_that_repeats_itself_can_be_captured(monkeypatch, refresh_every, refused):
+    w = torch.ones(9, requires_grad=True)
+    optimizer = lrsfn.LRSFN([w], refresh_every=refresh_every)
+    optimizer.step(lambda: w.square().sum())
+    before = w.detach().clone()
+    monkeypatch.setattr("lrsfn.optim.base.is_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="CUDA graph") if refused else nullcontext():
+        optimizer.step(lambda: w.square().sum())
+    assert torch.equal(w, before) == refused

@@ -79,6 +79,27 @@ def test_the_chain_replays_from_a_graph(gpu, rank):
     assert relative_error(weights, weights_after(3, gpu, rank)) < 1e-5
 
 
+def test_a_whole_step_replays_from_a_graph(gpu):
+    results = []
+    for captured in (False, True):
+        model, closure = regression(gpu, width=64)
+        optimizer = lrsfn.LRSFN(model.parameters(), refresh_every=1)
+        # Capture needs its warm-up on a stream other than the default.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda.synchronize()
+            for _ in range(2 if captured else 5):
+                optimizer.step(closure)
+        torch.cuda.synchronize()
+        if captured:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                optimizer.step(closure)
+            for _ in range(3):
+                graph.replay()
+        assert optimizer.last_step.status == "ok"
+        results.append(weights_of(model))
+    assert relative_error(*results) < 1e-4
+
+
 def test_kernels_queue_on_the_current_stream(gpu):
     expected = weights_after(1, gpu, 40)
     weights, step = chain(gpu, 40)

@@ -31,9 +31,14 @@ class Replay:
             _set_random_state(current)
 
 
+def is_capturing() -> bool:
+    """Whether work is being recorded into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def _random_state() -> tuple[Tensor, Tensor | None]:
     # A CUDA graph being captured owns its generator, and refuses to show its state.
-    on_gpu = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+    on_gpu = torch.cuda.is_initialized() and not is_capturing()
     return torch.get_rng_state(), torch.cuda.get_rng_state() if on_gpu else None
 
 

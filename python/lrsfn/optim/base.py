@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lrsfn.arguments import NON_NEGATIVE, Allowed, integer, one_of
 from lrsfn.curvature import Evaluation, Layout
 from lrsfn.curvature.distributed import GroupOption, Replicas
+from lrsfn.curvature.replay import is_capturing
 from lrsfn.optim import agreement, checkpoint
 from lrsfn.optim.loop_checks import refusing_outside_gradients, refusing_scalers
 from lrsfn.optim.objective import NEEDS_CLOSURE, Closure, Objective
@@ -213,6 +214,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
                     "the trained parameters changed between record() and step(); freeze, move or "
                     "add parameters after the step"
                 )
+            if is_capturing():
+                _check_capture(parts, self.param_groups[0])
             compact, replicas = self._compact(parts), self._replicas
             objective = Objective(layout, closure, hessian_closure, recorder, compact, replicas)
             curvature = parts.direction.needs_curvature(self.param_groups[0])
@@ -270,6 +273,14 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
 def _place(params: list[Tensor], options: Options) -> tuple[object, ...]:
     return options["backend"], *[p.device for p in params]
+
+
+def _check_capture(parts: Parts, options: Options) -> None:
+    if parts.length.searches or not parts.direction.repeats_its_work(options):
+        raise RuntimeError(
+            "a CUDA graph would replay this step's decisions for ever; capture LRSFN with "
+            "refresh_every=1 and no step_control or rank_tolerance, after a step with curvature"
+        )
 
 
 def _defers_checks(device: torch.device) -> bool:

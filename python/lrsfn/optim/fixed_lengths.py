@@ -47,7 +47,7 @@ class BoundedLength(Length):
         gain = torch.maximum(*slopes) * lr
         lowest = self.lowest_loss.minimum(point.loss)
         # Newton's step on a quadratic whose minimum is zero has a slope of twice the loss.
-        affordable = torch.where(lowest > 0, 2 * point.loss, torch.inf)
+        affordable = torch.where((lowest >= 0) & (point.loss > 0), 2 * point.loss, torch.inf)
         share = (trusted_radius(step) / length).fmin(affordable / gain).clamp_max_(1.0)
         step.guard.require_finite(
             step.weights.overflow_check(share * length), Status.NON_FINITE_STEP

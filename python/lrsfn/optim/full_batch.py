@@ -1,7 +1,7 @@
 """The optimizer for deterministic losses."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -115,6 +115,10 @@ class SecantDirection(SketchedDirection):
     def interrupted(self) -> None:
         self.started = False
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.coordinates, self.previous_step = self.coordinates.cpu(), self.previous_step.cpu()
+
     def _start(self, step: Step, point: Point) -> None:
         self.model.reset(1 / _damping_rule(step, point)[0].item())
         self.coordinates = self._absorb(point.gradient)
@@ -159,7 +163,7 @@ class SecantDirection(SketchedDirection):
 
     def _make_room(self, rows: int) -> None:
         if self.model.lacks(rows):
-            gradient, previous = self.coordinates.cpu(), self.previous_step.cpu()
+            gradient, previous = self.coordinates, self.previous_step
             kept = torch.stack((gradient, previous, self.model.solve(gradient)))
             self.coordinates, self.previous_step, _ = self.model.shrink(rows, kept)
 

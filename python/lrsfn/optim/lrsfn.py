@@ -39,6 +39,10 @@ class SaddleFreeDirection(SketchedDirection):
     def needs_curvature(self, options: Options) -> bool:
         return self.warmed >= options["warmup_steps"] and super().needs_curvature(options)
 
+    def repeats_its_work(self, options: Options) -> bool:
+        fixed = options["refresh_every"] == 1 and options["rank_tolerance"] is None
+        return fixed and self.refreshes > 0
+
     def propose(self, step: Step, point: Point) -> Combination:
         if self.warmed < step.options["warmup_steps"]:
             return self._warm_start(step, point)

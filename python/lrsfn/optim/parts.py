@@ -93,6 +93,10 @@ class Direction(Part):
         """Whether the next `propose` will ask for the Hessian."""
         raise NotImplementedError
 
+    def repeats_its_work(self, options: Options) -> bool:
+        """Whether every step from now on launches the same work, as a CUDA graph would."""
+        return False
+
     def propose(self, step: Step, point: Point) -> Combination:
         raise NotImplementedError
 
