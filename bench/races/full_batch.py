@@ -114,8 +114,10 @@ def report() -> None:
     summary = []
     for label, names in (("tuning", TUNING), ("held out", HELD_OUT), ("all", PROBLEMS)):
         columns = zip(*(ratios[key] for key in ratios if key[0] in names), strict=True)
-        means = [statistics.geometric_mean(c) if all(c) else math.nan for c in columns]
-        summary.append([label, *(f"{mean:.1f}×" for mean in means)])
+        *below, sooner = columns
+        reached = [ratio for ratio in sooner if ratio]
+        means = [f"{statistics.geometric_mean(column):.1f}×" for column in (*below, reached)]
+        summary.append([label, *means[:2], f"{means[2]} on {len(reached)} of {len(sooner)}"])
     header = ["Problems", "Loss below LBFGS", "Loss below SOAP", "Sooner to LBFGS's loss"]
     print(harness.table(header, summary))
     print(harness.table(["Problem", *METHODS, "Sooner than LBFGS"], rows))
