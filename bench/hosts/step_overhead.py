@@ -3,7 +3,7 @@
     python -m bench.hosts.step_overhead [--save]
 
 `ratio` is (host − the host's overhead with AdamW) / plain loop. Every loop clips the gradient and
-accumulates two batches. A figure is the fastest of several refresh intervals, from interleaved runs.
+accumulates two batches. A figure is the fastest refresh interval of several interleaved runs.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from bench.steps.measure import report
 from lrsfn.integrations import lightning as for_lightning
 from lrsfn.integrations import transformers as for_transformers
 
-INTERVAL, STEPS, ROUNDS, BATCH = 8, 32, 3, 64
+INTERVAL, STEPS, ROUNDS, BATCH = 8, 24, 3, 64
 OPTIMIZERS = {
     "AdamW": functools.partial(torch.optim.AdamW, fused=True),
     "AdamLRSFN": functools.partial(lrsfn.AdamLRSFN, refresh_every=INTERVAL),

@@ -58,7 +58,9 @@ def main() -> None:
     for name, make in optimizers.items():
         figures = megabytes(make)
         if dist.get_rank() == 0:
-            report("traffic", f"{name}, {dist.get_world_size()} ranks", figures, "--save" in sys.argv)
+            report(
+                "traffic", f"{name}, {dist.get_world_size()} ranks", figures, "--save" in sys.argv
+            )
     dist.destroy_process_group()
 
 

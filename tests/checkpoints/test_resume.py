@@ -157,7 +157,10 @@ def edited(**changes):
         (lambda make, problem: make(problem.params[1:]).state_dict(), "it has 3 parameters"),
         (lambda make, problem: make(problem.params[::-1]).state_dict(), "parameter 0 has shape"),
         (lambda make, problem: started(make, 1, torch.float32)[1].state_dict(), "float32"),
-        (lambda make, problem: make([{"params": p} for p in problem.params]).state_dict(), "groups"),
+        (
+            lambda make, problem: make([{"params": p} for p in problem.params]).state_dict(),
+            "groups",
+        ),
     ],
 )
 def test_a_wrong_checkpoint_is_refused_by_name(make, spoil, message):

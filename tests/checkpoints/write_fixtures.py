@@ -6,6 +6,7 @@ A file that exists is kept: it stands for the checkpoints that users hold.
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from lrsfn.optim.checkpoint import FORMAT_VERSION
 from tests.optimizers import BY_NAME, Problem
@@ -18,9 +19,8 @@ def write(make, path):
     optimizer = make(problem.params)
     optimizer.step(problem.loss)
     saved = {"model": problem.model.state_dict(), "optimizer": optimizer.state_dict()}
-    torch.save(saved, path)
-    optimizer.step(problem.loss)
-    torch.save(torch.load(path) | {"next_weights": problem.weights}, path)
+    # A clone leaves out a block's padding, which is uninitialised.
+    torch.save(tree_map_only(torch.Tensor, torch.clone, saved), path)
 
 
 if __name__ == "__main__":

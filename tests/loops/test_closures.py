@@ -162,7 +162,9 @@ def test_scheduler_sets_the_rate(make):
 @each()
 def test_groups_share_one_hessian(make):
     problem = Problem()
-    optimizer = make([{"params": problem.params[:1]}, {"params": []}, {"params": problem.params[1:]}])
+    optimizer = make(
+        [{"params": problem.params[:1]}, {"params": []}, {"params": problem.params[1:]}]
+    )
     for _ in range(4):
         optimizer.step(problem.loss)
     assert torch.equal(problem.weights, trained(make))

@@ -59,7 +59,9 @@ def test_ctrl_c_anywhere_in_a_step(make, place, monkeypatch):
         problem, fuse = Problem(), Fuse(count)
         optimizer = make(problem.params, **options)
         if place == "kernel":
-            monkeypatch.setattr(base, "get_backend", lambda *a, f=fuse: FusedBackend(get_backend(*a), f))
+            monkeypatch.setattr(
+                base, "get_backend", lambda *a, f=fuse: FusedBackend(get_backend(*a), f)
+            )
         elif place == "forward":
             problem.model[1].register_forward_hook(fuse)
         else:

@@ -59,7 +59,10 @@ class ShardedOperator(Operator):
             whole = padded[:, : self.dimension]
             self._local.multiply(whole, whole)
             for target, row in zip(targets, padded.div_(shard.ranks), strict=True):
-                dist.reduce_scatter(target, list(row.split(shard.size)), group=shard.group)
+                # gloo's reduce_scatter sends as much as a whole all-reduce, twice this.
+                received = torch.empty_like(row)
+                dist.all_to_all_single(received, row, group=shard.group)
+                torch.sum(received.view(shard.ranks, -1), 0, out=target)
 
 
 class ShardedBackend:

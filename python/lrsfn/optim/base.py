@@ -167,9 +167,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         else:
             self._recorder = None
 
-    def step(
-        self, closure: Closure | None = None, hessian_closure: Closure | None = None
-    ) -> Any:
+    def step(self, closure: Closure | None = None, hessian_closure: Closure | None = None) -> Any:
         """Take one step, and return what the first call of `closure` returned.
 
         A closure returns the loss, and may call backward itself. After `record()` it is one more
