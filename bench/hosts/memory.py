@@ -24,7 +24,7 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def measure(make) -> dict[str, object]:
+def measure(make, keep_losses: bool) -> dict[str, object]:
     model = nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 128))
     optimizer, losses, sizes = make(model.parameters()), [], []
 
@@ -37,12 +37,14 @@ def measure(make) -> dict[str, object]:
     for steps in (100, 1000):
         for _ in range(steps):
             x = torch.rand(64, 128)
-            # Users keep the losses, which must not keep their graphs.
-            losses.append(optimizer.step(closure))
+            loss = optimizer.step(closure)
+            losses.append(loss if keep_losses else loss.item())
         sizes.append(resident_megabytes())
     return {"after_100_mb": sizes[0], "growth_mb": sizes[1] - sizes[0]}
 
 
 if __name__ == "__main__":
-    for name, make in OPTIMIZERS.items():
-        report("loop_memory", name, measure(make), "--save" in sys.argv)
+    for keep_losses in (False, True):
+        for name, make in OPTIMIZERS.items():
+            case = name + ", keeping every loss tensor" * keep_losses
+            report("loop_memory", case, measure(make, keep_losses), "--save" in sys.argv)

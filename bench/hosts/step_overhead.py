@@ -25,7 +25,7 @@ from bench.steps.measure import report
 from lrsfn.integrations import lightning as for_lightning
 from lrsfn.integrations import transformers as for_transformers
 
-INTERVAL, STEPS, ROUNDS, BATCH = 8, 24, 3, 64
+INTERVAL, STEPS, ROUNDS, BATCH = 8, 32, 5, 64
 OPTIMIZERS = {
     "AdamW": functools.partial(torch.optim.AdamW, fused=True),
     "AdamLRSFN": functools.partial(lrsfn.AdamLRSFN, refresh_every=INTERVAL),

@@ -24,7 +24,7 @@ class RecordCallback(TrainerCallback):
     @property
     def _optimizer(self) -> Any:
         """The one inside Accelerate's wrappers."""
-        optimizer = self._trainer.optimizer
+        optimizer: Any = self._trainer.optimizer
         while hasattr(optimizer, "optimizer"):
             optimizer = optimizer.optimizer
         return optimizer

@@ -11,7 +11,7 @@ from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 
 
 class SketchedDirection(Direction):
-    saved: tuple[str, ...] = ("preconditioner", "age")  # type: ignore[misc]
+    saved: ClassVar[tuple[str, ...]] = ("preconditioner", "age")
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
