@@ -1,5 +1,7 @@
 """What the directions that use the low-rank preconditioner have in common."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from lrsfn.arguments import integer
