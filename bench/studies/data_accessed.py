@@ -81,7 +81,7 @@ def newton(
 
 
 METHODS: dict[str, tuple[Callable[..., Iterator[None]], list[dict]]] = {
-    "SGD": (sgd, [{"lr": lr} for lr in (0.03, 0.1, 0.3, 1.0)]),
+    "SGD": (sgd, [{"lr": lr} for lr in (0.1, 0.3, 1.0, 3.0)]),
     "L-BFGS": (lbfgs, [{"history_size": size} for size in (10, 100)]),
     "Newton-CG": (
         partial(newton, lrsfn.NewtonCG),

@@ -67,7 +67,8 @@ def study(out: Path, starts: int = 10, steps: int = 100) -> None:
     for panel, (name, step) in zip(axes[3:], moments, strict=True):
         w = results[name][1][step].clone().requires_grad_()
         plot_spectrum(signed_spectrum(partial(michalewicz, w), [w], SIZE), panel)
-        panel.set(title=f"{name}, step {step}" if step else "the start", ylim=(1e-8, 1e10))
+        panel.set(title=f"{name}, step {step}" if step else "the start")
+        panel.set_ylim(bottom=1e-8)
     header = ["Method", "Lowest loss", "Best run", "Paper", "Gap, in the paper's deviations"]
     publish(out, "michalewicz", figure, f"{starts} starts, {steps} steps.", table(header, rows))
 

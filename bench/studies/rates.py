@@ -17,12 +17,13 @@ import lrsfn
 from bench.studies.data_accessed import Logistic
 from bench.studies.report import panels, parser, publish, table
 
-SIZE, FIRST, STEPS = 10, 100, 5
+# The results are local, so the first sample must be large enough to land near the minimum.
+SIZE, FIRST, STEPS = 10, 1000, 5
 # The growth of the gradient's sample and of the Hessian's, and the lecture's result.
 SCHEDULES = {
     "fixed": ({"growth": 1}, {"growth": 1}, "stalls"),
-    "geometric": ({"growth": 4}, {"growth": 1}, "linear"),
-    "faster than geometric": ({"growth": 1.6, "power": 2.1}, {"growth": 3}, "superlinear"),
+    "geometric": ({"growth": 3}, {"growth": 1}, "linear"),
+    "faster than geometric": ({"growth": 1.5, "power": 2}, {"growth": 2}, "superlinear"),
 }
 
 
@@ -32,7 +33,7 @@ def errors(problem: Logistic, best: Tensor, growths: tuple[dict, dict], seed: in
     optimizer = lrsfn.NewtonCG([w], forcing=1e-3, search=None)
     samplers = [
         lrsfn.GrowingBatchSampler(problem.size, first, STEPS, **growth)
-        for first, growth in zip((FIRST, 4 * FIRST), growths, strict=True)
+        for first, growth in zip((FIRST, FIRST), growths, strict=True)
     ]
     distances = []
     for batches in zip(*samplers, strict=True):

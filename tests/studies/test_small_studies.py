@@ -52,7 +52,7 @@ def test_data_accessed(tmp_path):
 
 
 def test_rates(tmp_path):
-    rates.study(tmp_path, examples=50_000, seeds=2)
+    rates.study(tmp_path, examples=200_000, seeds=2)
     fixed, geometric, faster = (float(row[3]) for row in rows(tmp_path, "rates"))
     assert fixed > 5 * geometric > 5 * faster
 
