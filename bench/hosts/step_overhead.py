@@ -117,8 +117,13 @@ HOSTS = {"Lightning": in_lightning, "Accelerate": in_accelerate, "Trainer": in_t
 
 
 def milliseconds(loop, make) -> float:
-    model = Autoencoder(make)
+    # Accelerate's state is global, and the last Trainer's would override this run's accumulation.
+    accelerate.state.GradientState._reset_state()
+    model, steps = Autoencoder(make), []
+    model.optimizer.register_step_post_hook(lambda *_: steps.append(1))
     loop(model)
+    if len(steps) != STEPS:
+        raise SystemExit(f"{loop.__name__} took {len(steps)} steps instead of {STEPS}")
     marks = torch.tensor(model.times[1 :: 2 * INTERVAL], dtype=torch.float64)
     return marks.diff().min().item() / INTERVAL * 1e3
 
