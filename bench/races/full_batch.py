@@ -106,7 +106,7 @@ def report() -> None:
         below = [final(runs(name, dtype, method)) / final(ours) for method in (LBFGS, SOAP)]
         ratios[name, dtype] = [*(min(max(b, 1 / RATIO_CAP), RATIO_CAP) for b in below), sooner]
         rows.append([f"{name}, {dtype}", *cells, f"{sooner:.1f}×" if sooner else "never"])
-    axes[0, 1].legend()
+    figure.legend(*axes[0, 1].get_legend_handles_labels(), loc="outside upper center", ncols=7)
     figure.supxlabel("seconds")
     figure.supylabel("training loss above the optimum: median and range of 3 seeds")
     figure.savefig(harness.RESULTS / "full_batch.png", dpi=70)

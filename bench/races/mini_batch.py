@@ -32,7 +32,9 @@ METHODS: dict[str, tuple[Callable[..., Any], float]] = {
     "SGD": (functools.partial(torch.optim.SGD, momentum=0.9, fused=True), 0.1),
     "SOAP": (pytorch_optimizer.SOAP, 1e-2),
 }
-SHORTER, LONGER = (0.6, 0.36, 0.2, 0.1), (1.5,)
+SHARES = [0.1, 0.2, 0.36, 0.6, 1, 1.5]  # of AdamW's steps
+# SOAP's steps cost several of AdamW's, so it is tuned on, and starts from, a schedule of like time.
+FIRST_SHARE = dict.fromkeys(METHODS, 1.0) | {"SOAP": 0.2}
 
 
 def run(
@@ -42,7 +44,7 @@ def run(
     seed: int,
     settings: Settings,
     clock: Clock,
-    share: float = 1,
+    share: float,
 ) -> dict[str, float]:
     (images, labels), steps = load(train=True), round(share * STEPS[batch])
     torch.manual_seed(seed)
@@ -77,7 +79,8 @@ def warm_up() -> None:
 def tune(job: tuple[str, int, str]) -> Settings:
     def final_loss(settings: Settings) -> float:
         try:
-            return run(*job, harness.TUNING_SEED, settings, harness.TUNING_CLOCK)["loss"]
+            share = FIRST_SHARE[job[2]]
+            return run(*job, harness.TUNING_SEED, settings, harness.TUNING_CLOCK, share)["loss"]
         except RuntimeError:  # diverged
             return math.inf
 
@@ -91,12 +94,15 @@ def race(job: tuple[str, int, int, list[str]]) -> list[tuple[str, Any]]:
     for method in dict.fromkeys([ADAMW, *methods]):
         settings = tuned[f"{name}/{batch}/{method}"]
         timed = functools.partial(run, name, batch, method, seed, settings, harness.RACE_CLOCK)
-        results[method] = runs = [timed()]
-        goal = results[ADAMW][0]["loss"]
-        ahead = runs[0]["loss"] < goal
-        for share in () if method == ADAMW else SHORTER if ahead else LONGER:
+        results[method] = runs = [timed(FIRST_SHARE[method])]
+        goal, first = results[ADAMW][0], SHARES.index(FIRST_SHARE[method])
+        ahead = runs[0]["loss"] < goal["loss"]
+        for share in SHARES[:first][::-1] if ahead else SHARES[first + 1 :]:
+            # A peer that is behind after AdamW's time has lost; we also want to know by how much.
+            if method != OURS and not ahead and runs[-1]["seconds"] >= goal["seconds"]:
+                break
             runs.append(timed(share))
-            if (runs[-1]["loss"] < goal) != ahead:
+            if (runs[-1]["loss"] < goal["loss"]) != ahead:
                 break
     return [(f"{name}/{batch}/{method}/{seed}", runs) for method, runs in results.items()]
 
