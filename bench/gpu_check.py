@@ -35,6 +35,7 @@ CHECKS = {
             "the rest": "not graph and not blocks",
         }.items()
     },
+    "Hessian products": f"{PYTEST} tests/curvature/test_cuda.py",
     "launch shapes": f"{PYTEST} tests/triton/test_launch_shapes.py",
     "optimizer steps": f"{PYTEST} tests/triton/test_steps.py",
     **{
