@@ -131,11 +131,9 @@ def report() -> None:
                 cells[-1] += f", **{sooner:.2f}×**" if sooner else ", not reached"
             for index, one in enumerate(runs):
                 points = zip(*((r["seconds"], r["loss"]) for r in one), strict=True)
-                axis.loglog(*points, f"C{colour}o-", label=None if index else method, alpha=0.7)
+                axis.plot(*points, f"C{colour}o-", label=None if index else method, alpha=0.7)
         title = f"{name}, batch {batch}" + ", held out" * (name in HELD_OUT)
         axis.set(title=title)
-        axis.xaxis.set_minor_formatter("{x:g}")
-        axis.tick_params(which="both", labelsize=7)
         rows.append([title, *cells])
     axes[0, 0].legend()
     figure.supxlabel("seconds; each point is a whole run with its own schedule")
