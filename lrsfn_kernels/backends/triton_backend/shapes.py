@@ -61,7 +61,7 @@ GRAM = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=16),
         Shape(16, 2, 32, warps=1, resident=8),
-        Shape(16, 3, 32, warps=1, resident=8, stages=2),
+        Shape(16, 3, 16, warps=1, resident=8),
         Shape(32, 2, 32, warps=4, resident=2),
     ),
     unaligned=_ONE_TILE,
@@ -83,7 +83,7 @@ TRANSFORM = Shapes(
 PROJECT = Shapes(
     aligned=(
         Shape(16, 1, 32, warps=1, resident=16),
-        Shape(16, 2, 32, warps=1, resident=12),
+        Shape(16, 2, 32, warps=1, resident=8),
         Shape(16, 3, 32, warps=1, resident=8),
         Shape(16, 4, 32, warps=1, resident=8),
     ),
