@@ -41,33 +41,13 @@ void tridiagonalize(Index n, double* a, double* diagonal, double* off, double* b
   }
 }
 
-// A sweep's rotations on a strip of N values of V. The row that two of them share stays in registers.
-template <class V, int N>
-void rotate_rows(Index n, Index first, Index last, const double* cosines, const double* sines,
-                 double* strip) {
-  constexpr Index kStep = sizeof(V) / sizeof(double);
-  V upper[N];
-  __builtin_memcpy(upper, strip + first * n, sizeof upper);
-  for (Index k = first; k < last; ++k) {
-    const double c = cosines[k], s = sines[k];
-    LRSFN_UNROLL for (int i = 0; i < N; ++i) {
-      V lower;
-      __builtin_memcpy(&lower, strip + (k + 1) * n + i * kStep, sizeof lower);
-      const V rotated = c * upper[i] + s * lower;
-      __builtin_memcpy(strip + k * n + i * kStep, &rotated, sizeof rotated);
-      upper[i] = c * lower - s * upper[i];
-    }
-  }
-  __builtin_memcpy(strip + last * n, upper, sizeof upper);
-}
-
 // One bulge chase from `first` to `last`, with each rotation applied to the rows of `basis`.
 void qr_sweep(Index n, Index first, Index last, double* diagonal, double* off, double* basis) {
   const double half_gap = (diagonal[last - 1] - diagonal[last]) / 2;
   const double coupling = off[last - 1] * off[last - 1];
   const double radius = __builtin_sqrt(half_gap * half_gap + coupling);
   const double shift = diagonal[last] - coupling / (half_gap + __builtin_copysign(radius, half_gap));
-  double x = diagonal[first] - shift, bulge = off[first], cosines[kMaxRank], sines[kMaxRank];
+  double x = diagonal[first] - shift, bulge = off[first];
   for (Index k = first; k < last; ++k) {
     double length = __builtin_sqrt(x * x + bulge * bulge);
     if (length < kNegligible) length = __builtin_hypot(x, bulge);
@@ -79,16 +59,13 @@ void qr_sweep(Index n, Index first, Index last, double* diagonal, double* off, d
     x = off[k] = c * mixed - off[k];
     bulge = s * off[k + 1];
     off[k + 1] *= c;
-    cosines[k] = c, sines[k] = s;
+    double *__restrict upper = basis + k * n, *__restrict lower = upper + n;
+    for (Index j = 0; j < n; ++j) {
+      const double u = upper[j], l = lower[j];
+      upper[j] = c * u + s * l;
+      lower[j] = c * l - s * u;
+    }
   }
-  Index j = 0;
-  for (; j + 4 * kLanes<double> <= n; j += 4 * kLanes<double>) {
-    rotate_rows<Vector<double>, 4>(n, first, last, cosines, sines, basis + j);
-  }
-  for (; j + kLanes<double> <= n; j += kLanes<double>) {
-    rotate_rows<Vector<double>, 1>(n, first, last, cosines, sines, basis + j);
-  }
-  for (; j < n; ++j) rotate_rows<double, 1>(n, first, last, cosines, sines, basis + j);
 }
 
 // Uses two matrices of scratch. `small` may be `vectors`.
