@@ -24,7 +24,7 @@ class Allowed(NamedTuple):
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> Allowed:
-    limits = f" from {low}" * (low > -math.inf) + f" to {high}" * (high < math.inf)
+    limits = f" from {low}" * (low > -math.inf) + f" up to {high}" * (high < math.inf)
     return Allowed(
         f"an integer{limits}",
         lambda v: isinstance(v, Integral) and not isinstance(v, bool) and low <= int(v) <= high,

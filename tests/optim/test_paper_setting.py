@@ -108,3 +108,8 @@ def test_a_block_that_cannot_fit_is_refused(monkeypatch):
     with pytest.raises(MemoryError, match="lower the rank"):
         paper([w], rank=40).step(lambda: w.square().sum())
     assert (w == 1).all()
+
+
+def test_a_rank_past_the_limit_is_refused_at_once():
+    with pytest.raises(ValueError, match="rank=513 .* up to 512"):
+        paper([torch.ones(600, requires_grad=True)], rank=513)

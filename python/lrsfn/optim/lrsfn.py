@@ -15,7 +15,7 @@ from lrsfn.optim.base import CurvatureOptimizer, Parts
 from lrsfn.optim.fixed_lengths import BoundedLength, FixedLength, trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.searches import Armijo, TrustRegion
-from lrsfn.optim.sketched import SketchedDirection
+from lrsfn.optim.sketched import SketchedDirection, check_rank
 from lrsfn_kernels.backends.interface import Backend
 
 # An adaptive rank is measured again at every this many refreshes.
@@ -165,6 +165,7 @@ class LRSFN(CurvatureOptimizer):
             warmup_steps=warmup_steps,
         )
         self._shard_basis = shard_basis
+        check_rank(rank, sum(p.numel() for p, _ in self._trained()))
 
     def consolidate_state_dict(self, to: int = 0) -> None:
         """With `shard_basis`, call this on every rank before `state_dict()` on the rank `to`."""

@@ -12,13 +12,19 @@ from lrsfn.optim.status import Status
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 
 
+def check_rank(rank: int, size: int) -> None:
+    """A rank above the number of weights is clamped, so only a larger model meets the limit."""
+    if size > MAX_RANK:
+        integer(high=MAX_RANK).check("rank", rank)
+
+
 class SketchedDirection(Direction):
     saved: ClassVar[tuple[str, ...]] = ("preconditioner", "age")
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
         if options["rank"] != "auto":
-            integer(0, MAX_RANK).check("rank", min(options["rank"], layout.size))
+            check_rank(options["rank"], layout.size)
         self.preconditioner = Preconditioner(backend, options["seed"], layout.device)
         self.age = 0  # moves since the last refresh
 
