@@ -69,6 +69,9 @@ class Buffer {
     return {tensor_.data, type_, rows, columns, rows > 1 && columns > 0 ? tensor_.strides[0] : 0};
   }
 
+  // A contiguous float32 or float64 vector, as a block of one row.
+  Block row() const { return {flat(arithmetic_type(type_), size_), type_, 1, size_, 0}; }
+
   // The number of rows of a matrix that takes part in an r × r problem.
   Index rank() const {
     require(tensor_.dimensions == 2 && tensor_.shape[0] >= 1 && tensor_.shape[0] <= kMaxRank, name_,

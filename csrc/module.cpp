@@ -113,12 +113,49 @@ class Engine {
 
   void project(Capsule basis, Capsule rows, Capsule out) const {
     const Block block = Buffer(basis, "block").block(), vectors = Buffer(rows, "rows").block();
-    require(vectors.type == arithmetic_type(block.type), "rows", "has the wrong dtype");
-    require(vectors.columns == block.columns, "rows", "must be as long as the block's rows");
     Index count;
     require(!__builtin_mul_overflow(block.rows, vectors.rows, &count), "out", "is too large");
-    reduce(block.columns, 2 * count, count, Buffer(out, "out").doubles(count),
-           [&](Range range, double* sums) { kernels_->project(block, vectors, range, sums); });
+    overlaps(block, vectors, Buffer(out, "out").doubles(count));
+  }
+
+  double dot(Capsule left, Capsule right) const {
+    double product;
+    overlaps(Buffer(left, "left").row(), Buffer(right, "right").row(), &product);
+    return product;
+  }
+
+  void correct(Capsule vector, double keep, Capsule right_rows, Capsule shift, Capsule matrix,
+               bool transposed, Capsule left_rows, Capsule out_weights, Capsule out) const {
+    const Block right = Buffer(right_rows, "right").block(), left = Buffer(left_rows, "left").block();
+    const Block row = Buffer(vector, "vector").row();
+    const Index n = right.rows;
+    require(left.rows == n && left.columns == right.columns && left.type == right.type, "left",
+            "must have the shape and dtype of right");
+    double* weights = Buffer(out_weights, "weights").doubles(n);
+    const double* added = shift.is_none() ? nullptr : Buffer(shift, "shift").doubles(n);
+    const Target target{Buffer(out, "out").flat(row.type, row.columns), row.type, {0, row.columns}, 0, 1};
+    const Buffer small(matrix, "core");
+    const bool diagonal = small.size() == n;
+    const Block core = diagonal ? Block{small.doubles(n), Type::kFloat64, n, n, 0} : small.block();
+    require(core.type == Type::kFloat64 && core.rows == n && core.columns == n, "core",
+            "must be float64, with a row for each of right's");
+
+    std::vector<double> sums(n + 1);
+    overlaps(right, row, sums.data());
+    for (Index i = 0; i < n; ++i) sums[i] = keep * sums[i] + (added ? added[i] : 0);
+    // The small product is itself a combination of a block's rows, or a projection on them.
+    const Target small_target{weights, Type::kFloat64, {0, n}, 0, 1};
+    std::fill_n(weights, n, 0);
+    if (diagonal) {
+      std::transform(&sums[0], &sums[n], static_cast<double*>(core.data), weights, std::multiplies());
+    } else if (transposed) {
+      kernels_->update({core, sums.data(), sums.data(), nullptr, &small_target, 1}, {0, n});
+    } else {
+      kernels_->project(core, {sums.data(), Type::kFloat64, 1, n, 0}, {0, n}, weights);
+    }
+    std::transform(weights, weights + n, sums.begin(), std::negate());
+    sums[n] = keep;
+    write({left, sums.data(), row.data, nullptr, &target, 1});
   }
 
   void whiten(Capsule gram, double floor, double cutoff, Capsule out) const {
@@ -169,10 +206,7 @@ class Engine {
                      scale.is_none() ? nullptr : Buffer(scale, "scale").flat(type, columns),
                      targets.data(),
                      static_cast<Index>(targets.size())};
-    if (!is_enabled(enabled)) return;
-    py::gil_scoped_release unlocked;
-    threads_.run(Segments(columns, block.rows + 2),
-                 [&](Index, Range range) { kernels_->update(job, range); });
+    if (is_enabled(enabled)) write(job);
   }
 
   void adam(Capsule gradient, Capsule first, Capsule second, Capsule count,
@@ -209,6 +243,20 @@ class Engine {
  private:
   static bool is_enabled(Capsule flag) {
     return flag.is_none() || *static_cast<char*>(Buffer(flag, "enabled").flat(Type::kBool, 1));
+  }
+
+  void overlaps(Block block, Block vectors, double* out) const {
+    require(vectors.type == arithmetic_type(block.type), "rows", "has the wrong dtype");
+    require(vectors.columns == block.columns, "rows", "must be as long as the block's rows");
+    const Index count = block.rows * vectors.rows;
+    reduce(block.columns, 2 * count, count, out,
+           [&](Range range, double* sums) { kernels_->project(block, vectors, range, sums); });
+  }
+
+  void write(const Update& job) const {
+    py::gil_scoped_release unlocked;
+    threads_.run(Segments(job.block.columns, job.block.rows + 2),
+                 [&](Index, Range range) { kernels_->update(job, range); });
   }
 
   // Each segment fills `count` results of its own, which are then merged in segment order.
@@ -254,6 +302,8 @@ PYBIND11_MODULE(_lrsfn_cpp, module) {
       .def("gram", &Engine::gram)
       .def("transform", &Engine::transform)
       .def("project", &Engine::project)
+      .def("dot", &Engine::dot)
+      .def("correct", &Engine::correct)
       .def("whiten", &Engine::whiten)
       .def("eigh", &Engine::eigh)
       .def("spectrum", &Engine::spectrum)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 # Rows start on 64-byte lines, which both vector loads and Triton's alignment hints need.
 _ROW_ALIGNMENT = 32
+_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
 def empty_block(rows: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -37,12 +39,21 @@ def small_tensor(
     values: float | Sequence[object], device: torch.device, dtype: torch.dtype = torch.float64
 ) -> Tensor:
     """Host numbers on `device`, without waiting for the work already queued there."""
-    host = torch.tensor(values, dtype=dtype, device="cpu")
+    # NumPy converts a short list several times sooner than torch.tensor does.
+    host = torch.from_numpy(np.array(values, _NUMPY_TYPES[dtype]))
+    if device.type == "cpu":
+        return host
     return (
         host.pin_memory().to(device, non_blocking=True)
         if device.type == "cuda"
         else host.to(device)
     )
+
+
+def no_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Keeps matrix products in their own dtype, and costs nothing where autocast is off."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def probe_key(seed: int, draw: int, device: torch.device) -> Tensor:

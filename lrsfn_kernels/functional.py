@@ -7,7 +7,6 @@ from torch import Tensor
 
 from lrsfn_kernels.backends.interface import BLOCK_DTYPES, MAX_RANK, arithmetic_dtype
 from lrsfn_kernels.block_qr import orthonormalize_rows
-from lrsfn_kernels.blocks import small_tensor
 from lrsfn_kernels.dispatch import get_backend
 
 _FLOAT_DTYPES = (torch.float16, *BLOCK_DTYPES)
@@ -92,12 +91,9 @@ def woodbury_apply(
         raise ValueError(f"damping={damping!r} must be a positive, finite number")
 
     kernels = get_backend(backend, basis.device)
-    basis = basis.detach() if _has_block_layout(basis) else basis.detach().contiguous()
-    vector = gradient.detach().to(arithmetic).contiguous()
+    basis, vector = basis.detach(), gradient.detach().to(arithmetic).contiguous()
+    basis = basis if _has_block_layout(basis) else basis.contiguous()
     size = eigenvalues.detach().double().abs()
-    shrunk = kernels.project(basis, vector[None])[0] * size / (size + damping)
-    coefficients = torch.nn.functional.pad(shrunk, (0, 1), value=-1.0)
-    direction = torch.empty_like(vector, dtype=gradient.dtype)
-    rates = small_tensor([[0.0, 1 / damping]], basis.device)
-    kernels.update([direction], rates, basis, coefficients, vector, None, None)
-    return direction
+    shrink = size.div_(size + damping)
+    direction, _ = kernels.correct(vector, -1 / damping, basis, None, shrink, basis)
+    return direction.to(gradient.dtype)

@@ -15,8 +15,7 @@ def instruction_sets() -> list[str]:
     return _lrsfn_cpp.instruction_sets()
 
 
-def _empty(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float64, device="cpu")
+_empty = torch.empty(0, dtype=torch.float64, device="cpu").new_empty
 
 
 class CppBackend:
@@ -50,6 +49,27 @@ class CppBackend:
         products = _empty(rows.shape[0], block.shape[0])
         self._engine.project(share(block), share(rows), share(products))
         return products
+
+    def dot(self, left: Tensor, right: Tensor) -> float:
+        return self._engine.dot(share(left), share(right))
+
+    def correct(
+        self,
+        vector: Tensor,
+        keep: float,
+        right: Tensor,
+        shift: Tensor | None,
+        core: Tensor,
+        left: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        out, weights = torch.empty_like(vector), _empty(right.shape[0])
+        transposed = core.stride(-1) != 1
+        self._engine.correct(
+            *(share(vector), keep, share(right), None if shift is None else share(shift)),
+            *(share(core.t() if transposed else core), transposed),
+            *(share(left), share(weights), share(out)),
+        )
+        return out, weights
 
     def whiten(self, gram: Tensor, floor: float, cutoff: float) -> Tensor:
         whitener = _empty(*gram.shape)

@@ -2,7 +2,7 @@
 
 A *block* is r rows of length d in bfloat16, float32 or float64, with unit stride along a row and
 any stride between rows. Its arithmetic type is float64 for float64 and otherwise float32. A *small*
-tensor is contiguous float64 on the block's device. Callers check arguments. No primitive reads a
+tensor is contiguous float64 on the block's device. Callers check arguments. Only `dot` reads a
 device value on the host, and each sum runs in an order fixed by the shapes alone.
 """
 
@@ -67,6 +67,24 @@ class Backend(Protocol):
 
     def project(self, block: Tensor, rows: Tensor) -> Tensor:
         """rows blockᵀ as a small (k, r), for any r. `rows` is a block of the arithmetic type."""
+
+    def dot(self, left: Tensor, right: Tensor) -> float:
+        """`project` for two contiguous vectors, read on the host."""
+
+    def correct(
+        self,
+        vector: Tensor,
+        keep: float,
+        right: Tensor,
+        shift: Tensor | None,
+        core: Tensor,
+        left: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """keep · vector − weights · left, and weights = core (keep · right vector + shift).
+
+        The blocks are alike, with any r. `core` is float64: the leading corner of a small square,
+        the transpose of one, or (r,) for a diagonal.
+        """
 
     def whiten(self, gram: Tensor, floor: float, cutoff: float) -> Tensor:
         """W such that W gram Wᵀ = I, for a semidefinite `gram` whose diagonal is about 1 or less.

@@ -1,12 +1,14 @@
 """The primitives in plain torch: the twin of the compiled kernels, for any device with float64."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
 from lrsfn_kernels.backends.interface import NULL_DIRECTION, Moments, Spectrum, arithmetic_dtype
+from lrsfn_kernels.blocks import no_autocast, small_tensor
 
 _WORD = 0xFFFFFFFF
 # Temporaries hold this many elements: within the cache on a CPU, few launches elsewhere.
@@ -52,7 +54,32 @@ def woodbury(values: Tensor, rotation: Tensor, damping: Tensor, complete: bool) 
     return Spectrum(values, rotation, rotation.T @ (gain[:, None] * rotation), damping, complement)
 
 
-class TorchBackend:
+class Composed:
+    """The primitives that follow from `project` and `update`, for a backend that has those."""
+
+    def dot(self: Any, left: Tensor, right: Tensor) -> float:
+        return self.project(left[None], right[None]).item()
+
+    def correct(
+        self: Any,
+        vector: Tensor,
+        keep: float,
+        right: Tensor,
+        shift: Tensor | None,
+        core: Tensor,
+        left: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        sums = self.project(right, vector[None])[0] * keep
+        if shift is not None:
+            sums += shift
+        weights = core @ sums if core.ndim == 2 else core * sums
+        out, overwrite = torch.empty_like(vector), small_tensor([[0.0, 1.0]], vector.device)
+        coefficients = torch.nn.functional.pad(-weights, (0, 1), value=keep)
+        self.update([out], overwrite, left, coefficients, vector, None, None)
+        return out, weights
+
+
+class TorchBackend(Composed):
     name = "torch"
 
     def has_fast_float64(self, device: torch.device) -> bool:
@@ -151,7 +178,7 @@ class TorchBackend:
                     rows, factor = piece.view(-1, factor.shape[1]), factor.to(flat.dtype)
                     rows.addmm_(rows @ factor.T, factor, alpha=-1)
 
-        with torch.autocast(gradient.device.type, enabled=False):
+        with no_autocast(gradient.device):
             shrink(gradient)
             # A step of length one from zero is the direction.
             direction = torch.zeros_like(gradient)

@@ -31,7 +31,8 @@ def test_the_same_bits_at_any_thread_count(instruction_set, dtype):
         orthonormalize_rows(block, kernels)
         overlaps = kernels.project(block, vector[None])[0]
         kernels.update([out], rates, block[:-1], overlaps, vector, None, None)
-        return block, overlaps, out
+        corrected, _ = kernels.correct(vector, 0.5, block, overlaps, overlaps, block)
+        return block, overlaps, out, corrected * kernels.dot(vector, out)
 
     before = torch.get_num_threads()
     try:
@@ -64,6 +65,8 @@ def valid_arguments():
         "gram": [block, ones, True],
         "transform": [block, eye, ones],
         "project": [block, block.clone()],
+        "dot": [vector, vector.clone()],
+        "correct": [vector, 2.0, block, ones, eye, block],
         "whiten": [eye, 0.1, 0.1],
         "eigh": [eye],
         "spectrum": [eye, eye, ones, False],

@@ -106,6 +106,29 @@ def test_project(backend, block, count):
     assert error.norm() < SUM_ERROR[block.dtype] * rows.norm() * block.double().norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_dot(backend, dtype):
+    left, right = torch.rand(2, 3001, dtype=dtype, device=backend.device)
+    exact = (left.double() * right).sum().item()
+    assert backend.kernels.dot(left, right) == pytest.approx(exact, rel=SUM_ERROR[dtype], abs=0)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2, 21])
+@pytest.mark.parametrize("form", ["corner", "transposed", "diagonal"])
+def test_correct(backend, dtype, rows, form):
+    right, left = torch.randn(2, rows, 1030, device=backend.device).to(dtype)
+    vector = torch.randn(1030, dtype=arithmetic_dtype(dtype), device=backend.device)
+    square = torch.randn(30, 30, dtype=F64, device=backend.device)
+    corner, shift = square[:rows, :rows], square[-1, :rows]
+    core = {"corner": corner, "transposed": corner.T, "diagonal": square[0, :rows]}[form]
+    out, weights = backend.kernels.correct(vector, -0.3, right, shift, core, left)
+    sums = -0.3 * right.double() @ vector.double() + shift
+    exact = (core.diag() if form == "diagonal" else core) @ sums
+    assert (weights - exact).norm() <= SUM_ERROR[dtype] * core.norm() * 1030
+    expected = -0.3 * vector.double() - weights @ left.double()
+    assert relative_error(out, expected) < SUM_ERROR[dtype]
+
+
 @pytest.mark.parametrize("scaled", [False, True])
 def test_update(backend, block, scaled):
     (rank, length), device = block.shape, block.device

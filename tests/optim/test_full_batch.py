@@ -1,11 +1,10 @@
 import pytest
 import torch
+from torch import nn
 
 import lrsfn
-from lrsfn.linalg.secant import SecantModel
 from lrsfn.optim.refresh_schedule import WINDOW, RefreshSchedule
-from lrsfn_kernels.dispatch import get_backend
-from tests.matrices import F64, relative_error, symmetric_with
+from tests.matrices import F64, symmetric_with
 
 
 def minimise(w, loss, steps=30, **options):
@@ -106,32 +105,55 @@ def test_a_group_with_no_learning_rate_stays_put():
     assert torch.autograd.grad(loss(torch.cat([a, b])), a)[0].abs().max() < 1e-9
 
 
-def test_the_secant_model_is_dense_bfgs(backend):
-    model = SecantModel(10, 30, F64, backend.device, backend.kernels)
-    hessian, dense = symmetric_with(torch.rand(30) + 0.1), torch.eye(30, dtype=F64)
-    for s in torch.randn(4, 30, dtype=F64):
-        y = hessian @ s
-        model.learn(model.absorb(s.to(backend.device)), model.absorb(y.to(backend.device)))
-        reflect = torch.eye(30) - s.outer(y) / (s @ y)
-        dense = reflect @ dense @ reflect.T + s.outer(s) / (s @ y)
-    vector = torch.randn(30, dtype=F64).to(backend.device)
-    solved = model.expand(model.solve(model.absorb(vector)), vector, None).dense(backend.kernels)
-    assert relative_error(solved, dense @ vector.cpu()) < 1e-12
+def network_fit(dtype=F64, scale=1.0):
+    torch.manual_seed(0)
+    widths = [nn.Linear(2, 12), nn.Tanh(), nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 1)]
+    model, x = nn.Sequential(*widths).to(dtype), torch.rand(60, 2, dtype=dtype) * 2 - 1
+    return model, lambda: scale * (model(x) - (3 * x.prod(1, True)).sin()).square().mean()
 
 
-def test_shrinking_keeps_the_direction_and_a_scaled_update_keeps_the_secant_equation():
-    cpu = torch.device("cpu")
-    kernels = get_backend("cpp", cpu)
-    model, hessian = SecantModel(12, 30, F64, cpu, kernels), symmetric_with(torch.rand(30) + 0.1)
-    for s in torch.randn(6, 30, dtype=F64):
-        step, change = model.absorb(s), model.absorb(hessian @ s)
-        inverse = model.solve(torch.eye(12, dtype=F64))
-        model.learn(step, change, float(step @ inverse.pinverse() @ step / (step @ change)))
-        assert relative_error(model.solve(change), step) < 1e-12
-    assert model.lacks(1)
-    change, _ = model.shrink(1, torch.stack([change, step]))
-    assert not model.lacks(4)
-    assert relative_error(model.expand(model.solve(change), s, None).dense(kernels), s) < 1e-12
+def test_the_metric_takes_a_network_far_below_lbfgs():
+    finals = []
+    tight = {"tolerance_grad": 0, "tolerance_change": 0, "line_search_fn": "strong_wolfe"}
+    for kind, options in ((lrsfn.FullBatchLRSFN, {}), (torch.optim.LBFGS, tight)):
+        model, loss = network_fit()
+        optimizer = kind(model.parameters(), **options)
+        for _ in range(15):
+            optimizer.step(lambda m=model, f=loss: (m.zero_grad(), (v := f()).backward(), v)[-1])
+        finals.append(loss())
+    assert finals[0] < finals[1] / 100
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_a_float32_network_at_any_scale_of_the_loss(scale):
+    model, loss = network_fit(torch.float32, scale)
+    optimizer = lrsfn.FullBatchLRSFN(model.parameters())
+    for _ in range(15):
+        optimizer.step(loss)
+    assert loss() < 1e-7 * scale
+
+
+def test_a_fitted_metric_resumes_bit_for_bit_and_ignores_autocast():
+    (model, loss), (twin, twin_loss) = network_fit(torch.float32), network_fit(torch.float32)
+    optimizer, resumed = (lrsfn.FullBatchLRSFN(m.parameters(), max_iter=37) for m in (model, twin))
+    optimizer.step(loss)
+    twin.load_state_dict(model.state_dict())
+    with torch.autocast("cpu"):
+        resumed.load_state_dict(optimizer.state_dict())
+        resumed.step(torch.autocast("cpu", enabled=False)(twin_loss))
+    optimizer.step(loss)
+    assert all(map(torch.equal, model.parameters(), twin.parameters()))
+
+
+def test_weights_that_the_loss_ignores_stay_put_and_do_no_harm_in_a_long_run():
+    shapes, finals = ((12, 12), (3, 4), (5,), (0,)), []
+    unused = [nn.Parameter(torch.ones(shape, dtype=F64)) for shape in shapes]
+    for extra in ([], unused):
+        model, loss = network_fit()
+        lrsfn.FullBatchLRSFN([*model.parameters(), *extra], max_iter=1000).step(loss)
+        finals.append(loss())
+    assert finals[1] < 30 * finals[0]
+    assert all((p == 1).all() for p in unused)
 
 
 @pytest.mark.parametrize("pays", [False, True])

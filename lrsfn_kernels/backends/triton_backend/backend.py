@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lrsfn_kernels.backends.interface import Spectrum
-from lrsfn_kernels.backends.torch_backend import TorchBackend
+from lrsfn_kernels.backends.torch_backend import Composed, TorchBackend
 from lrsfn_kernels.backends.triton_backend.chip import Chip
 from lrsfn_kernels.backends.triton_backend.eigh import eigh
 from lrsfn_kernels.backends.triton_backend.gram import gram
@@ -23,7 +23,7 @@ from lrsfn_kernels.backends.triton_backend.whiten import whiten
 _TWIN = TorchBackend()
 
 
-class TritonBackend:
+class TritonBackend(Composed):
     name = "triton"
 
     def __init__(self, chip: Chip) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lrsfn_kernels.blocks import empty_block
+from lrsfn_kernels.blocks import empty_block, no_autocast
 
 
 class Part:
@@ -193,7 +193,7 @@ class Coordinates:
         if self.is_identity:
             return flat
         compact = flat.new_empty(*flat.shape[:-1], self.size)
-        with torch.no_grad(), torch.autocast(flat.device.type, enabled=False):
+        with torch.no_grad(), no_autocast(flat.device):
             for part, wide, narrow in self._pieces(flat.reshape(-1, self.dimension), compact):
                 part.restrict(wide, narrow)
         return compact
@@ -207,7 +207,7 @@ class Coordinates:
                 compact[..., 0].numel(), self.dimension, compact.dtype, compact.device
             )
             out = rows.view(*compact.shape[:-1], self.dimension)
-        with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+        with torch.no_grad(), no_autocast(out.device):
             for part, wide, narrow in self._pieces(out, compact.reshape(-1, self.size)):
                 part.lift(narrow, wide)
         return out

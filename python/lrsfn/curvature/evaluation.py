@@ -24,6 +24,7 @@ from lrsfn.curvature.second_order import (
     silenced,
 )
 from lrsfn.curvature.selection import select
+from lrsfn_kernels.blocks import no_autocast
 
 Closure = Callable[[], Any]
 Loss = Closure | Sequence[Closure]
@@ -194,7 +195,9 @@ def _differentiate(loss: Tensor, layout: Layout, keep_graph: bool = False) -> Te
     live = [p for p in layout.params if p.requires_grad]
     if not loss.requires_grad or not live:
         raise ValueError(DISCONNECTED)
-    slopes = iter(torch.autograd.grad(loss, live, retain_graph=keep_graph, allow_unused=True))
+    # Autocast would also lower the backward pass of what the closure kept in full precision.
+    with no_autocast(layout.device):
+        slopes = iter(torch.autograd.grad(loss, live, retain_graph=keep_graph, allow_unused=True))
     return _flat(layout, [next(slopes) if p.requires_grad else None for p in layout.params])
 
 

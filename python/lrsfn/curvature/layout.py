@@ -24,10 +24,11 @@ class Layout:
 
     def flatten(self, tensors: Sequence[Tensor | None], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, laid end to end and detached. None stands for zeros."""
-        plain = [t for t in tensors if t is not None and not t.is_sparse and not t.requires_grad]
-        if out is None and 1 < len(plain) == len(tensors):
+        if out is None and not any(t is None or t.is_sparse for t in tensors):
             # One call into torch, as this runs at every trial of a line search.
-            return torch._utils._flatten_dense_tensors(plain).to(self.dtype)
+            flat = torch._utils._flatten_dense_tensors(tensors)
+            flat = flat.detach() if flat.requires_grad else flat
+            return flat.to(self.dtype, copy=len(tensors) == 1)
         if out is None:
             out = torch.empty(self.size, dtype=self.dtype, device=self.device)
         with torch.no_grad():

@@ -10,6 +10,7 @@ from lrsfn.curvature.graph import REMEDY
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.scratch import Scratch, scratch_rows
 from lrsfn_kernels.backends.interface import Backend, arithmetic_dtype
+from lrsfn_kernels.blocks import no_autocast
 
 
 class Operator:
@@ -96,5 +97,5 @@ class DenseOperator(Operator):
         self.matrix = matrix.detach().to(self.dtype)
 
     def multiply(self, rows: Tensor, out: Tensor) -> None:
-        with torch.autocast(self.device.type, enabled=False):
+        with no_autocast(self.device):
             out.copy_(rows.to(self.dtype) @ self.matrix)

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lrsfn.curvature.custom_functions import check_on_first_call
 from lrsfn.curvature.replay import frozen_statistics, watch_norms
+from lrsfn_kernels.blocks import no_autocast
 
 Hooks = dict[int, Callable[..., Any]]
 
@@ -74,8 +75,7 @@ def backward_pass(hooks: Iterable[Hooks], device: torch.device) -> Iterator[None
 
     A checkpointed segment runs forward again in here, and must pick the kernels it picked before.
     """
-    no_autocast = torch.autocast(device.type, enabled=False)
-    with silenced(hooks), _plain_kernels(), frozen_statistics(), no_autocast:
+    with silenced(hooks), _plain_kernels(), frozen_statistics(), no_autocast(device):
         yield
 
 

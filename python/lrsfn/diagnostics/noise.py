@@ -15,7 +15,7 @@ from lrsfn.diagnostics.spectrum import SignedSpectrum
 from lrsfn.diagnostics.stability import Stability
 from lrsfn.linalg.lanczos import extreme_eigenvalues
 from lrsfn.linalg.randomized import Eigenpairs, randomized_eigh
-from lrsfn_kernels.blocks import probe_key
+from lrsfn_kernels.blocks import no_autocast, probe_key
 from lrsfn_kernels.dispatch import get_backend
 
 _LANCZOS_STEPS = 12
@@ -114,7 +114,7 @@ def measure_stability(
         largest = extreme_eigenvalues(variance, _LANCZOS_STEPS, backend, key)[0]
         return math.sqrt(batch_size * abs(float(largest)))
 
-    with torch.no_grad(), torch.autocast(layout.device.type, enabled=False):
+    with torch.no_grad(), no_autocast(layout.device):
         whole = randomized_eigh(_Mean(hessians), rank + 1, tolerance=_TOLERANCE, seed=seed)
         centre = _Absolute(whole, rank)
         sketches = [_Absolute(randomized_eigh(h, rank, seed=seed), rank) for h in hessians]

@@ -56,9 +56,10 @@ def converge(
             tails = vectors[:rank, newest]
             residuals = (tails @ remainder * tails).sum(1).abs().sqrt()
             if (residuals <= tolerance * values[:rank].abs() + rounding * values[0].abs()).all():
-                identity = torch.eye(size, dtype=torch.float64, device=block.device)
-                square = compressed[:size, :size].contiguous()
-                return backend.spectrum(identity, square, rule, False), products
+                ones, square = torch.ones_like(values), compressed[:size, :size].contiguous()
+                # Each restart has cost the basis a little of its orthogonality.
+                gram = backend.gram(block[:size], ones, False) if products > size else ones.diag()
+                return backend.spectrum(gram, square, rule, False), products
         _extend(block[:size], fresh, backend, key, products)
         if size + 2 * WIDTH > len(block):
             backend.transform(block[:size], vectors.contiguous(), torch.ones_like(values))

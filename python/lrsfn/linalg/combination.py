@@ -38,6 +38,9 @@ class Combination:
         return cls(vector.expand(0, -1), constant((1.0,), vector.device), vector, None, bound)
 
     def dense(self, backend: Backend) -> Tensor:
+        """It may be `vector` itself."""
+        if self.scale is None and self.coefficients is constant((1.0,), self.vector.device):
+            return self.vector
         out = torch.empty_like(self.vector)
         overwrite = constant((0.0, 1.0), out.device)[None]
         self.add_to([out], overwrite, backend)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import Operator
-from lrsfn.linalg.vectors import announce, dot, product
+from lrsfn.linalg.vectors import announce, product
 from lrsfn_kernels.backends.interface import Backend
 
 
@@ -38,7 +38,7 @@ def conjugate_gradients(
     """
     announce(operator, limit)
     # With a unit right-hand side, the squares stay in range at any scale of the loss.
-    norm = math.sqrt(dot(gradient, gradient, backend)) or 1.0
+    norm = math.sqrt(backend.dot(gradient, gradient)) or 1.0
     residual, radius = gradient / -norm, radius / norm
     step, direction, image = (torch.zeros_like(gradient) for _ in range(3))
     # pᵀMp, pᵀMd and dᵀMd follow from recurrences, as M itself is not at hand.
@@ -47,7 +47,7 @@ def conjugate_gradients(
     first = previous = math.inf
     while products < limit:
         steepest = residual if precondition is None else precondition(residual)
-        remaining = dot(residual, steepest, backend)
+        remaining = backend.dot(residual, steepest)
         first = first if products else remaining
         if not remaining > tolerance**2 * first:
             break
@@ -60,7 +60,7 @@ def conjugate_gradients(
         products += 1
         if damping:
             image.add_(direction, alpha=damping)
-        bend = dot(direction, image, backend)
+        bend = backend.dot(direction, image)
         if not math.isfinite(bend):
             return Solution(step.zero_(), math.nan, 0.0, products)
         size = remaining / abs(bend) if bend else (0.0 if products > 1 else 1.0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lrsfn.curvature import Operator
 from lrsfn.linalg.combination import constant
-from lrsfn.linalg.vectors import announce, dot, product
+from lrsfn.linalg.vectors import announce, product
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import small_tensor
 
@@ -25,12 +25,12 @@ def lanczos(
     announce(operator, steps)
     rows = start.new_empty(2, len(start)) if basis is None else basis
     subtract, rounding = constant((1.0, -1.0), start.device)[None], torch.finfo(start.dtype).eps
-    residual, length = start.clone(), math.sqrt(dot(start, start, backend)) or 1.0
+    residual, length = start.clone(), math.sqrt(backend.dot(start, start)) or 1.0
     diagonal: list[float] = []
     couplings: list[float] = []
     for index in range(steps):
         newest = torch.div(residual, length, out=rows[index % len(rows)])
-        diagonal.append(dot(product(operator, newest, residual), newest, backend))
+        diagonal.append(backend.dot(product(operator, newest, residual), newest))
         if index + 1 == steps or not math.isfinite(diagonal[-1]):
             break
         residual.sub_(newest, alpha=diagonal[-1])
@@ -40,7 +40,7 @@ def lanczos(
             done = basis[: index + 1]
             overlaps = torch.nn.functional.pad(backend.project(done, residual[None])[0], (0, 1))
             backend.update([residual], subtract, done, overlaps, newest, None, None)
-        length = math.sqrt(dot(residual, residual, backend))
+        length = math.sqrt(backend.dot(residual, residual))
         if not 8 * rounding * max(map(abs, diagonal + couplings)) < length < math.inf:
             break
         couplings.append(length)

@@ -16,7 +16,7 @@ from lrsfn.curvature import Layout, Operator
 from lrsfn.linalg.sketch import sample_range
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.block_qr import orthonormalize_rows
-from lrsfn_kernels.blocks import empty_block, probe_key
+from lrsfn_kernels.blocks import empty_block, no_autocast, probe_key
 
 PROBES = 2
 MEMORY = 0.7  # the weight of the last estimate of A², against 1 for the new products
@@ -41,7 +41,7 @@ class LayerwisePreconditioner:
 
     def absorb(self, products: Tensor, rank: int, dtype: torch.dtype) -> None:
         factors, roots = list(self.factors), list(self.roots)
-        with torch.autocast(products.device.type, enabled=False):
+        with no_autocast(products.device):
             for index, piece in enumerate(self._layout.split(products)):
                 width = math.prod(piece.shape[2:])
                 if min(rank, width // 2) > 1 and piece.numel():

@@ -4,11 +4,6 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import Operator
-from lrsfn_kernels.backends.interface import Backend
-
-
-def dot(left: Tensor, right: Tensor, backend: Backend) -> float:
-    return backend.project(left[None], right[None]).item()
 
 
 def announce(operator: Operator, products: int) -> None:

@@ -1,26 +1,28 @@
 """Operators that adapt another."""
 
-import torch
+from collections.abc import Callable
+
 from torch import Tensor
 
 from lrsfn.curvature import Operator
 from lrsfn_kernels.backends.interface import Backend
 
+RowMap = Callable[[Tensor], Tensor]
 
-class ScaledOperator(Operator):
-    """D H D for D = diag(scale): the Hessian in z, where w = D z. H must be in flat coordinates."""
 
-    def __init__(self, operator: Operator, scale: Tensor) -> None:
+class CongruentOperator(Operator):
+    """Tᵀ H T: the Hessian in z, where w = T z. H must be in flat coordinates."""
+
+    def __init__(self, operator: Operator, forward: RowMap, transposed: RowMap) -> None:
         super().__init__(operator.coordinates, operator.dtype, operator.device)
-        self._operator, self._scale = operator, scale
+        self._operator, self._forward, self._transposed = operator, forward, transposed
 
     def chunk_rows(self, rank: int) -> int:
         return self._operator.chunk_rows(rank)
 
     def multiply(self, rows: Tensor, out: Tensor) -> None:
-        torch.mul(rows, self._scale, out=out)
-        self._operator.multiply(out, out)
-        out *= self._scale
+        self._operator.multiply(self._forward(rows), out)
+        out.copy_(self._transposed(out))
 
 
 class KeptProducts(Operator):

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lrsfn.arguments import NON_NEGATIVE, Allowed, integer, one_of
 from lrsfn.curvature import Evaluation, Layout
 from lrsfn.curvature.distributed import GroupOption, Replicas
-from lrsfn.curvature.replay import is_capturing
+from lrsfn.curvature.replay import is_capturing, watch_norms
 from lrsfn.optim import agreement, checkpoint
 from lrsfn.optim.loop_checks import refusing_outside_gradients, refusing_scalers
 from lrsfn.optim.objective import NEEDS_CLOSURE, Closure, Objective
@@ -179,7 +179,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         *_, weights, direction, length = self._parts
         guard = Guard(deferred=_defers_checks(weights.layout.device) and not length.searches)
         step = Step(self.param_groups[0], objective, weights, guard)
-        with torch.no_grad():
+        # Each trial of a search watches these layers, and starting to watch is the dear part.
+        with torch.no_grad(), watch_norms if length.searches else nullcontext():
             size, iterations = _iterate(step, first, direction, length)
         # An autocast block around the loop would go on using its casts of the old weights.
         torch.clear_autocast_cache()

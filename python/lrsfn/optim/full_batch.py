@@ -1,7 +1,8 @@
 """The optimizer for deterministic losses."""
 
+import functools
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +11,10 @@ from torch.optim.optimizer import ParamsT
 from lrsfn.arguments import integer, one_of
 from lrsfn.curvature import Layout
 from lrsfn.curvature.distributed import GroupOption
-from lrsfn.linalg.combination import Combination, constant
-from lrsfn.linalg.secant import SecantModel
-from lrsfn.linalg.wrappers import KeptProducts, ScaledOperator
+from lrsfn.linalg.combination import Combination, constant, norm
+from lrsfn.linalg.kronecker import KroneckerMetric
+from lrsfn.linalg.secant import SecantHistory
+from lrsfn.linalg.wrappers import CongruentOperator, KeptProducts
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
@@ -22,167 +24,159 @@ from lrsfn.optim.sketched import SketchedDirection
 from lrsfn.optim.status import Halt, Status
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 
-# The default history holds about this many numbers, within these numbers of rows.
-HISTORY_ELEMENTS, SHORTEST_HISTORY, LONGEST_HISTORY = 3_000_000, 32, 320
+# The default history has about this many numbers in its steps, within these numbers of pairs.
+HISTORY_ELEMENTS, SHORTEST_HISTORY, LONGEST_HISTORY = 1_000_000, 16, 128
+# Where weight matrices give the metric most of the work, older pairs only mislead.
+LONGEST_HISTORY_FOR_MATRICES = 30
+# Iterations between fits of the metric, at first and at most, and the ages of the pairs it sees.
+FIRST_FIT, LONGEST_FIT, FITTED_AGES = 4, 10, range(0, 9, 3)
+# The size of B₀ follows the line searches' best steps, by this power of them up to this limit.
+FOLLOWING, LONGEST_FOLLOWED = 0.5, 4.0
 # Iterations with no new lowest loss or gradient, after which a run has stalled.
 PATIENCE = 50
 _STALLS = (Status.CONVERGED, Status.LINE_SEARCH_FAILED, Status.NON_FINITE_STEP)
 
 
+def _default_history(size: int, metric: KroneckerMetric) -> int:
+    longest = LONGEST_HISTORY_FOR_MATRICES if metric.matrix_share > 0.5 else LONGEST_HISTORY
+    return max(SHORTEST_HISTORY, min(HISTORY_ELEMENTS // size, size, longest))
+
+
 class SecantDirection(SketchedDirection):
-    """−B g, where B starts as M⁻¹ and learns from every step and from every later sketch."""
+    """−B g, where B is a Kronecker metric corrected by the latest steps and sketches."""
 
     compact = False
     saved = (
-        *("preconditioner", "model", "schedule", "previous_step", "coordinates", "arrival"),
+        *("preconditioner", "metric", "history", "size", "unfitted", "schedule", "arrival"),
         *("started", "lowest", "idle", "lowest_at_start", "verdict"),
     )
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
-        history = options["history_size"]
-        if history == "auto":
-            history = max(SHORTEST_HISTORY, min(HISTORY_ELEMENTS // layout.size, LONGEST_HISTORY))
-        capacity = min(history, layout.size)
-        self.model = SecantModel(capacity, layout.size, layout.dtype, layout.device, backend)
-        self.schedule = RefreshSchedule()
+        self.metric, self.schedule = KroneckerMetric(layout), RefreshSchedule()
+        if (pairs := options["history_size"]) == "auto":
+            pairs = _default_history(layout.size, self.metric)
+        self.history = SecantHistory(pairs, layout.size, layout.dtype, layout.device, backend)
+        self.size, self.unfitted = 1.0, 0  # B₀ = size · P, and the steps since P was fitted
         self.started = False
         # The loss and the gradient's norm where the last move ended, and the lowest of each.
         self.arrival, self.lowest = [math.nan] * 2, [math.inf] * 2
         self.idle, self.lowest_at_start = 0, math.inf
         self.verdict: int | None = None  # why nothing more can be done at `arrival`
-        self.coordinates = self.previous_step = torch.empty(0)
 
     def needs_curvature(self, options: Options) -> bool:
         # A sketch falls anywhere within a step, so it calls the closure for itself.
         return False
 
     def propose(self, step: Step, point: Point) -> Combination:
+        # Everything here is in coordinates that give all groups the same learning rate.
         relative_lr = step.weights.relative_lr()
         self._scale = None if relative_lr is None else relative_lr.sqrt()
-        loss_has_changed = _summary(point) != self.arrival
-        if loss_has_changed:
-            self.arrival, self.lowest, self.lowest_at_start = (
-                _summary(point),
-                _summary(point),
-                math.inf,
-            )
+        if (summary := list(point.on_host)) != self.arrival:  # the loss has changed between steps
+            self.arrival, self.lowest, self.lowest_at_start = summary, summary, math.inf
             self.idle, self.verdict, self.schedule.losses = 0, None, []
         if self.verdict is not None:
             raise Halt(Status(self.verdict))
-        if self.idle >= PATIENCE or point.gradient_norm == 0:
+        if self.idle >= PATIENCE or summary[1] == 0:
             raise Halt(Status.CONVERGED)
 
         if not self.started:
             self._start(step, point)
-        else:
-            if loss_has_changed:
-                self._make_room(1)
-                self.coordinates = self._absorb(point.gradient)
-            if self.schedule.is_due(step.options["refresh_every"]):
-                self._learn_from_sketch(step, point)
-        self._make_room(1)
-        self._proposal = -self.model.solve(self.coordinates)
-        return self.model.expand(self._proposal, point.gradient, self._scale)
+        elif self.unfitted >= min(FIRST_FIT + self.metric.fits, LONGEST_FIT):
+            self._fit()
+        elif self.schedule.is_due(step.options["refresh_every"]):
+            self._learn_from_sketch(step, point)
+        precondition = functools.partial(self.metric.apply, "P")
+        self._proposal = self.history.descent(self._scaled(point.gradient), precondition, self.size)
+        return Combination.of(self._scaled(self._proposal))
 
     def accept(self, step: Step, point: Point, move: Move) -> None:
         assert move.arrival is not None
-        taken, coordinates = move.size * self._proposal, self._absorb(move.arrival.gradient)
-        before, after = (torch.stack((self.coordinates, coordinates)) @ taken).tolist()
-        if before < min(after, 0):
-            ideal_size = float(move.size) * before / (before - after)
-            self.model.learn(taken, coordinates - self.coordinates, ideal_size)
-        self.coordinates, self.previous_step, self.arrival = (
-            coordinates,
-            taken,
-            _summary(move.arrival),
-        )
+        before, after = move.slopes
+        if before < after:
+            size, change = float(move.size), self._scaled(move.arrival.gradient - point.gradient)
+            self.history.learn(self._proposal, change, size * (after - before), size)
+            self.size *= min(size * before / (before - after), LONGEST_FOLLOWED) ** FOLLOWING
+            self.unfitted += 1
+        self.arrival = list(move.arrival.on_host)
         lowest = list(map(min, self.lowest, self.arrival))
         self.idle, self.lowest = self.idle + 1 if lowest == self.lowest else 0, lowest
         self.schedule.moved(self.arrival[0])
 
     def recover(self, step: Step, status: Status) -> bool:
-        """Start again from a new sketch, as long as the last start led to a lower loss."""
+        """Start again with no pairs, while that lowers the loss; and then once with no metric."""
         if status not in _STALLS or self.verdict is not None:
             return False
         self.started, self.idle = False, 0
         if self.lowest[0] < self.lowest_at_start:
             self.lowest_at_start = self.lowest[0]
-            return True
-        self.verdict = int(status)
-        return False
+        elif self.metric.fits:
+            self.metric.reset()
+        else:
+            self.verdict = int(status)
+        return self.verdict is None
 
     def interrupted(self) -> None:
         self.started = False
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.coordinates, self.previous_step = self.coordinates.cpu(), self.previous_step.cpu()
-
     def _start(self, step: Step, point: Point) -> None:
-        self.model.reset(1 / _damping_rule(step, point)[0].item())
-        self.coordinates = self._absorb(point.gradient)
-        self.previous_step = torch.zeros_like(self.coordinates)
-        self.started, self.lowest_at_start = True, self.lowest[0]
-        if pairs := self._sketch(step, point):
-            self.model.reset(1 / float(self.spectrum()[1]))
-            for value, vector, _ in pairs:
-                unit = self.model.absorb(vector)
-                self.model.learn(unit, unit * (abs(value) + 1 / self.model.complement))
-            self.coordinates = self._absorb(point.gradient)
+        self.history.clear()
+        self.size, self.unfitted = 1 / self._damping_rule(step, point)[0].item(), 0
+        self.lowest_at_start = self.lowest[0]
+        self._learn_from_sketch(step, point)
+        self.started = True
+
+    def _fit(self) -> None:
+        steps, changes = self.history.newest(FITTED_AGES)
+        self.metric.fit(steps, changes)
+        whitened = self.metric.apply("Tᵀ", changes[0])
+        if 0 < (square := self.backend.dot(whitened, whitened)) < math.inf:
+            self.size = abs(self.backend.dot(steps[0], changes[0])) / square
+        self.unfitted = 0
 
     def _learn_from_sketch(self, step: Step, point: Point) -> None:
-        """Each Ritz vector u gives an exact pair (u, ±Hu), flipped where curvature is negative."""
-        pairs = self._sketch(step, point)
-        self._make_room(2 * len(pairs))
-        for value, vector, product in pairs:
-            unit, change = self.model.absorb(vector), self.model.absorb(product)
-            self.model.learn(unit, math.copysign(1, value) * change + unit / self.model.complement)
-
-    def _sketch(self, step: Step, point: Point) -> list[tuple[float, Tensor, Tensor]]:
+        """Sketch what the metric leaves of H. A Ritz vector u gives the pair (u, ±Hu + γu)."""
         rank = self.schedule.rank if step.options["rank"] == "auto" else step.options["rank"]
-        if self.model.capacity < self.layout.size:
-            rank = min(rank, self.model.capacity // 4)
+        rank, apply = min(rank, self.history.capacity // 2), self.metric.apply
         self.schedule.sketched()
         if rank == 0:
-            return []
-        operator = step.objective.hessian()
-        if self._scale is not None:
-            operator = ScaledOperator(operator, self._scale)
-        keeper = KeptProducts(operator)
-        self.refresh(step, keeper, rank, _damping_rule(step, point))
-        spectrum = self.preconditioner.spectrum
-        assert spectrum is not None
-        rows = (self.preconditioner.basis.clone(), keeper.products)
-        for block in rows:
-            self.backend.transform(block, spectrum.rotation, torch.ones_like(spectrum.eigenvalues))
-        return list(zip(spectrum.eigenvalues.tolist(), *rows, strict=True))
+            return
+        operator = KeptProducts(
+            CongruentOperator(
+                step.objective.hessian(),
+                lambda rows: self._scaled(apply("T", rows)),
+                lambda rows: apply("Tᵀ", self._scaled(rows)),
+            )
+        )
+        self.refresh(step, operator, rank, self._damping_rule(step, point))
+        assert self.preconditioner.spectrum is not None
+        values, rotation, _, damping, _ = self.preconditioner.spectrum
+        if not self.started:
+            self.size = 1 / damping.item()
+        vectors, products = self.preconditioner.basis.clone(), operator.products
+        for block, signs in ((vectors, values.new_ones(())), (products, values.sign()[:, None])):
+            self.backend.transform(block, signs * rotation, torch.ones_like(values))
+        products.add_(vectors, alpha=1 / self.size)
+        for pair in zip(apply("T", vectors), apply("T⁻ᵀ", products), strict=True):
+            if 0 < (curvature := self.backend.dot(*pair)) < math.inf:
+                self.history.learn(*pair, curvature)
 
-    def _absorb(self, gradient: Tensor) -> Tensor:
-        return self.model.absorb(gradient if self._scale is None else gradient * self._scale)
+    def _scaled(self, vectors: Tensor) -> Tensor:
+        return vectors if self._scale is None else vectors * self._scale
 
-    def _make_room(self, rows: int) -> None:
-        if self.model.lacks(rows):
-            gradient, previous = self.coordinates, self.previous_step
-            kept = torch.stack((gradient, previous, self.model.solve(gradient)))
-            self.coordinates, self.previous_step, _ = self.model.shrink(rows, kept)
-
-
-def _damping_rule(step: Step, point: Point) -> Tensor:
-    """γ = max(‖g‖ / radius, |λ_r|, |λ_1| / 10⁴). It is cautious, as the model soon outgrows it."""
-    floor = (point.gradient_norm / trusted_radius(step)).clamp_min_(1e-25)
-    return torch.cat((floor[None], constant((1.0, 1e-4), floor.device)))
-
-
-def _summary(point: Point) -> list[float]:
-    return [point.loss.item(), point.gradient_norm.item()]
+    def _damping_rule(self, step: Step, point: Point) -> Tensor:
+        """γ = max(‖P g‖ / radius, |λ_r|, |λ_1| / 10⁴). It is cautious, and soon outgrown."""
+        reach = norm(self.metric.apply("P", point.gradient), self.backend)
+        floor = (reach / trusted_radius(step)).clamp_min_(1e-25)
+        return torch.cat((floor[None], constant((1.0, 1e-4), floor.device)))
 
 
 class FullBatchLRSFN(CurvatureOptimizer):
     """Replaces `torch.optim.LBFGS`. One step runs up to `max_iter` line searches.
 
-    Sketches of the Hessian start and correct a self-scaled quasi-Newton model of `history_size`
-    vectors. `lr` caps each search's first trial. `rank=0` uses no second derivatives.
+    Each weight matrix has a Kronecker metric, which `history_size` pairs correct: some from steps,
+    some from sketches of the Hessian. `lr` caps each search's first trial. `rank=0` uses no second
+    derivatives.
     """
 
     allowed = {

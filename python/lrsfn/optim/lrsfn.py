@@ -75,7 +75,7 @@ class SaddleFreeDirection(SketchedDirection):
             self.squares = None
 
     def _descends(self, step: Step, point: Point, direction: Combination) -> bool:
-        return step.dot(direction.dense(self.backend), point.gradient).item() < 0
+        return self.backend.dot(direction.dense(self.backend), point.gradient) < 0
 
     def _warm_start(self, step: Step, point: Point) -> Combination:
         """The gradient over its root mean square so far: each weight moves about WARMUP_LR."""

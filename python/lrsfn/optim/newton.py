@@ -16,6 +16,7 @@ from lrsfn.optim.parts import Direction, Length, Options, Point, Step
 from lrsfn.optim.solved import LENGTHS, SEARCH, SolvedDirection, oriented
 from lrsfn.optim.status import Status
 from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.blocks import no_autocast
 
 
 def _check_size(size: int) -> None:
@@ -38,7 +39,7 @@ def _divide(gradient: Tensor, values: Tensor, vectors: Tensor, damping: float) -
     """−(VᵀΛV + γI)⁻¹ g. A direction with no curvature above rounding takes a gradient step."""
     rounding = 0.0 if damping else 4 * torch.finfo(values.dtype).eps * values[0].abs()
     divisors = values + damping
-    with torch.autocast(gradient.device.type, enabled=False):
+    with no_autocast(gradient.device):
         return vectors @ gradient / -divisors.where(divisors.abs() > rounding, 1.0) @ vectors
 
 

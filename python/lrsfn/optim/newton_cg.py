@@ -55,7 +55,7 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
             operator,
             point.gradient,
             self.backend,
-            tolerance=self._forcing(options["forcing"], point.gradient_norm.item()),
+            tolerance=self._forcing(options["forcing"], point.on_host[1]),
             limit=options["cg_steps"],
             damping=self.damping,
             radius=radius,
@@ -72,7 +72,7 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
     def accept(self, step: Step, point: Point, move: Move) -> None:
         super().accept(step, point, move)
         self.radius = self._proposal.radius if self._proposal.radius < math.inf else None
-        if (norm := point.gradient_norm.item()) < math.inf:
+        if (norm := point.on_host[1]) < math.inf:
             self.largest_gradient = max(self.largest_gradient, norm)
         del self._proposal
 

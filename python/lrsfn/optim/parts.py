@@ -1,13 +1,15 @@
 """The two parts that an optimizer is made of, and what they share during a step."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lrsfn.curvature import Evaluation, Layout
-from lrsfn.linalg.combination import Combination
+from lrsfn.linalg.combination import Combination, norm
 from lrsfn.optim.objective import Objective
 from lrsfn.optim.status import Guard, Status
 from lrsfn.optim.weights import Weights
@@ -16,10 +18,20 @@ from lrsfn_kernels.backends.interface import Backend
 Options = dict[str, Any]
 
 
-class Point(NamedTuple):
-    loss: Tensor
-    gradient: Tensor
-    gradient_norm: Tensor
+class Point:
+    """A loss and its gradient. Nothing waits for the device until `on_host` is read."""
+
+    def __init__(self, loss: Tensor, gradient: Tensor, backend: Backend) -> None:
+        self.loss, self.gradient, self._backend = loss, gradient, backend
+
+    @cached_property
+    def gradient_norm(self) -> Tensor:
+        return norm(self.gradient, self._backend)
+
+    @cached_property
+    def on_host(self) -> tuple[float, float]:
+        """The loss and the gradient's norm."""
+        return self.loss.item(), math.sqrt(self._backend.dot(self.gradient, self.gradient))
 
 
 @dataclass
@@ -39,7 +51,7 @@ class Step:
     def point(self, evaluation: Evaluation) -> Point:
         gradient = evaluation.gradient
         assert gradient is not None
-        return Point(evaluation.loss, gradient, self.dot(gradient, gradient).sqrt())
+        return Point(evaluation.loss, gradient, self.weights.backend)
 
     def checked(self, evaluation: Evaluation) -> Point:
         point = self.point(evaluation)
@@ -52,6 +64,7 @@ class Move(NamedTuple):
     size: float | Tensor
     # Set by a search that ends with the gradient known; the next iteration starts there.
     arrival: Point | None = None
+    slopes: tuple[float, float] = (0.0, 0.0)  # along the direction, before and after
 
 
 class Part:

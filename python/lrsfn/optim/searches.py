@@ -21,7 +21,7 @@ class Line:
 
     def __init__(self, step: Step, point: Point, direction: Tensor, origin: Tensor) -> None:
         self._step, self.direction, self._origin = step, direction, origin
-        self.loss, self.slope = point.loss.item(), step.dot(direction, point.gradient).item()
+        self.loss, self.slope = point.loss.item(), self.slope_at(point)
         # Changes in the loss below this are rounding.
         self.resolution = 8 * torch.finfo(point.loss.dtype).eps * abs(self.loss)
         if not math.isfinite(self.slope):
@@ -38,6 +38,9 @@ class Line:
     def point_at(self, size: float) -> Point:
         self._step.weights.move_to(self._origin, self.direction, size)
         return self._step.point(self._step.objective.again(gradient=True))
+
+    def slope_at(self, point: Point) -> float:
+        return self._step.weights.backend.dot(self.direction, point.gradient)
 
     def decreases(self, size: float, loss: float) -> bool:
         return loss < self.loss and loss <= self.loss + SUFFICIENT_DECREASE * size * self.slope
@@ -59,7 +62,7 @@ class Search(Length):
             raise Halt(Status.SKIPPED)
         vector = direction.dense(self.backend)
         if self.scales_direction and (relative := step.weights.relative_lr()) is not None:
-            vector *= relative
+            vector = vector * relative
         with step.weights.tentatively() as origin:
             return self.search(step, Line(step, point, vector, origin))
 
@@ -147,13 +150,13 @@ class Wolfe(Search):
         ceiling = line.loss + max(line.resolution, self.noise * abs(line.loss))
         for _ in range(MAX_TRIALS):
             point = line.point_at(size)
-            trial = _Trial(size, point.loss.item(), step.dot(line.direction, point.gradient).item())
-            if not math.isfinite(trial.loss + trial.slope + point.gradient_norm.item()):
+            trial = _Trial(size, point.on_host[0], line.slope_at(point))
+            if not math.isfinite(trial.slope + sum(point.on_host)):
                 trial = _Trial(size, math.inf, math.inf)
             if abs(trial.slope) <= -self.FLATTER * line.slope:
                 if trial.loss <= ceiling:
                     self._aim(size * line.slope / (line.slope - trial.slope))
-                    return Move(size, point)
+                    return Move(size, point, (line.slope, trial.slope))
                 flat = trial
             if trial.loss <= ceiling and trial.slope < 0:
                 low = trial
@@ -170,10 +173,10 @@ class Wolfe(Search):
         # thought: a small sum of squares is a difference of large numbers.
         if flat is not None and flat.loss - line.loss < self.MOST_NOISE * abs(line.loss):
             self.noise = min(4 * (flat.loss - line.loss) / abs(line.loss), self.MOST_NOISE)
-            return Move(flat.size, line.point_at(flat.size))
+            return Move(flat.size, line.point_at(flat.size), (line.slope, flat.slope))
         # At a kink, or on a loss with no lower bound, no slope is flatter; a decrease will do.
         if line.decreases(low.size, low.loss):
-            return Move(low.size, line.point_at(low.size))
+            return Move(low.size, line.point_at(low.size), (line.slope, low.slope))
         self.first_size = 1.0
         if flat is not None or (high is not None and 0 <= high.slope < math.inf):
             raise Halt(Status.CONVERGED)

@@ -32,8 +32,7 @@ class SolvedDirection(Direction):
         relative_lr = step.weights.relative_lr() if step.options["search"] else None
         scale = None if relative_lr is None else relative_lr.sqrt()
         if scale is not None:
-            gradient = point.gradient * scale
-            point = Point(point.loss, gradient, step.dot(gradient, gradient).sqrt())
+            point = Point(point.loss, point.gradient * scale, self.backend)
         direction = self.solve(step, point)
         direction.scale = scale
         return direction

@@ -16,6 +16,7 @@ from lrsfn.curvature.traced.program import Output, Program, even_chunk
 from lrsfn.curvature.traced.record import record
 from lrsfn.curvature.traced.weights import choose
 from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.blocks import no_autocast
 
 
 @contextmanager
@@ -42,7 +43,7 @@ class TracedHessian(Hessian):
         end = Node([*filter(None, trace.outputs)], (), layout.dtype)
         self._readers = consumers(ordered([end]))
         like = torch.empty(0, dtype=layout.dtype, device=layout.device)
-        with torch.no_grad(), torch.autocast(layout.device.type, enabled=False):
+        with torch.no_grad(), no_autocast(layout.device):
             self._weights = [
                 choose(source, output, self._readers, like, compact)
                 for source, output in zip(trace.inputs, trace.outputs, strict=True)
@@ -79,7 +80,7 @@ class TracedHessian(Hessian):
                 "a parameter or an input of the loss was modified in place after its Hessian was "
                 "set up; create the operator again"
             )
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with torch.no_grad(), no_autocast(self.device):
             yield
 
     def chunk_rows(self, rank: int) -> int:
