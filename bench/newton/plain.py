@@ -10,7 +10,8 @@ Product = Callable[[Tensor], Tensor]
 
 
 def _flat(tensors: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat([t.reshape(-1) for t in tensors])
+    """Weights of half precision get float32 algebra."""
+    return torch.cat([t.reshape(-1) for t in tensors]).to(torch.get_default_dtype())
 
 
 def derivatives(loss: Loss, params: list[Tensor]) -> tuple[Tensor, Product]:
@@ -18,7 +19,8 @@ def derivatives(loss: Loss, params: list[Tensor]) -> tuple[Tensor, Product]:
     sizes = [p.numel() for p in params]
 
     def product(vector: Tensor) -> Tensor:
-        pieces = [piece.view_as(p) for piece, p in zip(vector.split(sizes), params, strict=True)]
+        parts = vector.to(params[0].dtype).split(sizes)
+        pieces = [part.view_as(p) for part, p in zip(parts, params, strict=True)]
         return _flat(torch.autograd.grad(slopes, params, pieces, retain_graph=True))
 
     return _flat(slopes).detach(), product

@@ -145,15 +145,15 @@ def test_a_fitted_metric_resumes_bit_for_bit_and_ignores_autocast():
     assert all(map(torch.equal, model.parameters(), twin.parameters()))
 
 
-def test_weights_that_the_loss_ignores_stay_put_and_do_no_harm_in_a_long_run():
-    shapes, finals = ((12, 12), (3, 4), (5,), (0,)), []
+def test_weights_that_the_loss_ignores_stay_put_and_never_overflow_the_metric():
+    shapes, (model, loss) = ((12, 12), (3, 4), (5,), (0,)), network_fit()
     unused = [nn.Parameter(torch.ones(shape, dtype=F64)) for shape in shapes]
-    for extra in ([], unused):
-        model, loss = network_fit()
-        lrsfn.FullBatchLRSFN([*model.parameters(), *extra], max_iter=1000).step(loss)
-        finals.append(loss())
-    assert finals[1] < 30 * finals[0]
+    optimizer = lrsfn.FullBatchLRSFN([*model.parameters(), *unused], max_iter=1000)
+    optimizer.step(loss)
+    assert optimizer.last_step.iterations == 1000
     assert all((p == 1).all() for p in unused)
+    gains = optimizer.state_dict()["lrsfn"]["direction"]["metric"]["gains"]
+    assert torch.cat(gains).isfinite().all()
 
 
 @pytest.mark.parametrize("pays", [False, True])

@@ -18,10 +18,9 @@ from lrsfn_kernels.blocks import no_autocast, small_tensor
 
 # A longer side gets a diagonal factor, as does one whose matrix has too few vectors to fit it.
 LONGEST_DENSE, MOST_ELONGATED = 512, 16
-# A fit's weight on the new y falls from the first rate to the last, over about so many fits.
-FIRST_RATE, LAST_RATE, SETTLING = 0.6, 0.2, 20
-# The weight on the new s is smaller, as steps follow the metric and would feed back into it.
-STEP_RATE = 0.06
+# A fit's weight on the new y. More lowers a wide network's loss sooner, but it then fits its
+# training points alone. The weight on s is less, as steps follow the metric and feed back into it.
+CHANGE_RATE, STEP_RATE = 0.22, 0.07
 # No diagonal factor or tensor is taken to be flatter than this, beside the others.
 FLATTEST = 1e-12
 
@@ -173,8 +172,7 @@ class KroneckerMetric:
 
     def fit(self, steps: Tensor, changes: Tensor) -> None:
         """Move towards a metric that suits these (k, d) pairs, whose lengths do not matter."""
-        rate = LAST_RATE + (FIRST_RATE - LAST_RATE) / (1 + (self.fits / SETTLING) ** 2)
-        rates = small_tensor([[[[rate]]], [[[STEP_RATE]]]], steps.device, steps.dtype)
+        rates = small_tensor([[[[CHANGE_RATE]]], [[[STEP_RATE]]]], steps.device, steps.dtype)
         flat, stacks, _ = self._gather(torch.stack((changes, steps)))
         groups = list(zip(self._groups, stacks, strict=True))
         with no_autocast(steps.device):

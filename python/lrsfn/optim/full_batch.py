@@ -27,9 +27,9 @@ from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 # The default history has about this many numbers in its steps, within these numbers of pairs.
 HISTORY_ELEMENTS, SHORTEST_HISTORY, LONGEST_HISTORY = 1_000_000, 16, 128
 # Where weight matrices give the metric most of the work, older pairs only mislead.
-LONGEST_HISTORY_FOR_MATRICES = 30
+LONGEST_HISTORY_FOR_MATRICES = 50
 # Iterations between fits of the metric, at first and at most, and the ages of the pairs it sees.
-FIRST_FIT, LONGEST_FIT, FITTED_AGES = 4, 10, range(0, 9, 3)
+FIRST_FIT, LONGEST_FIT, FITTED_AGES = 5, 15, range(0, 12, 4)
 # The size of B₀ follows the line searches' best steps, by this power of them up to this limit.
 FOLLOWING, LONGEST_FOLLOWED = 0.5, 4.0
 # Iterations with no new lowest loss or gradient, after which a run has stalled.

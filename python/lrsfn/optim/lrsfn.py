@@ -21,6 +21,7 @@ from lrsfn_kernels.backends.interface import Backend
 # An adaptive rank is measured again at every this many refreshes.
 RANK_RECHECK = 10
 WARMUP_LR = 1e-3
+_SEARCHES: dict[str, type[Length]] = {"armijo": Armijo, "trust_region": TrustRegion}
 
 
 class SaddleFreeDirection(SketchedDirection):
@@ -117,7 +118,7 @@ class LRSFN(CurvatureOptimizer):
         "refresh_every": integer(1),
         "momentum": FRACTION,
         "safeguard": one_of(True, False),
-        "step_control": one_of(None, "armijo", "trust_region"),
+        "step_control": one_of(None, *_SEARCHES),
         "rank_tolerance": FRACTION | one_of(None),
         "warmup_steps": integer(0),
     }
@@ -186,7 +187,5 @@ class LRSFN(CurvatureOptimizer):
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         if options["step_control"] is not None:
-            return SaddleFreeDirection, Armijo if options[
-                "step_control"
-            ] == "armijo" else TrustRegion
+            return SaddleFreeDirection, _SEARCHES[options["step_control"]]
         return SaddleFreeDirection, BoundedLength if options["safeguard"] else FixedLength
