@@ -53,7 +53,9 @@ class Problem:
 
     @functools.cached_property
     def _operator(self) -> lrsfn.curvature.Operator:
-        return self.hessian().operator
+        operator = self.hessian().operator
+        operator.expect(4 * RANK, compact=True)
+        return operator
 
     def by_lrsfn(self, tolerance: float, rehearsal: bool = False) -> Tensor:
         return lrsfn.randomized_eigh(self.hessian(), RANK, tolerance=tolerance).eigenvalues

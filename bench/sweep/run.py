@@ -13,8 +13,8 @@ from bench.sweep.cases import CASES, DENSE, KERNELS, LARGEST_DENSE, Model
 SIZES, DTYPES = (10**2, 10**4, 10**6, 3 * 10**7), ("float32", "float64", "bfloat16")
 LEGEND = """# Every function at every size
 
-`python -m bench.sweep.run --save`. A cell gives lrsfn's milliseconds, and in brackets how many times
-as fast as plain PyTorch that is, with 4 tensors and then with 1,000 (100 at the smallest size).
+`python -m bench.sweep.run --save`. A cell gives lrsfn's milliseconds, and in brackets how many
+times as fast as plain PyTorch that is, with 4 tensors and then with 1,000 (100 at d = 100).
 
 """
 

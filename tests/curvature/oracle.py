@@ -32,7 +32,9 @@ def dense_hessian(closure, params):
 
 
 def hessian_of(closure, params, compact=True):
-    return evaluate(closure, Layout(params), curvature=True, compact=compact).hessian
+    hessian = evaluate(closure, Layout(params), curvature=True).hessian
+    hessian.expect(80 if compact else 1, compact)
+    return hessian
 
 
 def assert_close(found, expected, tolerance):

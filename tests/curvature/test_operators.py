@@ -104,7 +104,7 @@ def test_no_value_is_read_on_the_host(mixed, every_path):
             block = operator.coordinates.restrict(torch.randn(3, operator.dimension))
             operator.multiply(block, block)
             # The check for asymmetry is the one read, and runs on a CPU only.
-            operator._inspect = lambda corner, block: None
+            operator._inner._inspect = lambda corner, block: None
             operator.compress(block, get_backend("torch", block.device))
             assert operator.coordinates.lift(block).shape == (3, operator.dimension)
 

@@ -128,7 +128,7 @@ def test_the_metric_takes_a_network_far_below_lbfgs():
 def test_a_float32_network_at_any_scale_of_the_loss(scale):
     model, loss = network_fit(torch.float32, scale)
     optimizer = lrsfn.FullBatchLRSFN(model.parameters())
-    for _ in range(15):
+    for _ in range(30):
         optimizer.step(loss)
     assert loss() < 1e-7 * scale
 

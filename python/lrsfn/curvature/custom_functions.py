@@ -13,12 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction
 
 from lrsfn.curvature.redirect import Redirect
 from lrsfn.curvature.replay import Replay
 
 # Relative step and allowed error. Step² and rounding / step are both far below the latter.
 _DIFFERENCES = {torch.float64: (1e-5, 1e-3), torch.float32: (3e-3, 2e-2)}
+
+_NAMESPACES = "prims rngprims debug_mode_ops _c10d _dtensor flex_lib mempool streams onnx"
+_TORCH_OPERATORS = tuple(f"GeneratedBackwardFor_{name}_" for name in _NAMESPACES.split())
 
 _verdicts: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
@@ -33,19 +37,20 @@ def check_on_first_call() -> Iterator[None]:
 
     `apply` is often bound at import time, so it is `forward` that has to be watched.
     """
+    # Every Function, at any depth of inheritance, has its own direct subclass of this one.
+    nodes: list[Any] = BackwardCFunction.__subclasses__()
+    functions = filter(None, [vars(node).get("_forward_cls") for node in nodes])
     with ExitStack() as stack:
-        pending: list[Any] = Function.__subclasses__()
-        for function in pending:
-            pending += function.__subclasses__()
-            if function not in _verdicts and _is_foreign(function):
+        for function in filter(_is_foreign, functions):
+            if function not in _verdicts:
                 stack.enter_context(_watch(function))
         yield
 
 
 def _is_foreign(function: type) -> bool:
-    """torch.library makes a Function for each custom operator, the compiler's primitives too."""
+    """torch.library makes a Function for each custom operator, and torch has many of its own."""
     if function.__module__.startswith("torch._library."):
-        return not function.__name__.startswith("GeneratedBackwardFor_prims_")
+        return not function.__name__.startswith(_TORCH_OPERATORS)
     return not function.__module__.startswith("torch.")
 
 

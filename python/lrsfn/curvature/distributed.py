@@ -44,6 +44,10 @@ class AveragedHessian(Hessian):
         super().__init__(local.coordinates, layout, local.paths)
         self.local, self._group = local, group
 
+    def expect(self, products: int, compact: bool = False) -> None:
+        """Compact coordinates follow a rank's own batch, so ranks cannot share them."""
+        self.local.expect(products)
+
     def multiply(self, rows: Tensor, out: Tensor) -> None:
         self.local.multiply(rows, out)
         for chunk in out.split(max(_MESSAGE // self.size, 1)):

@@ -17,13 +17,13 @@ from lrsfn.curvature.operators import Hessian
 from lrsfn.curvature.pieces import PiecewiseHessian
 from lrsfn.curvature.replay import Replay, watch_norms
 from lrsfn.curvature.second_order import (
-    Hooks,
+    Seen,
     backward_pass,
     forward_pass,
     parameter_hooks,
     silenced,
 )
-from lrsfn.curvature.selection import select
+from lrsfn.curvature.selection import DeferredHessian
 from lrsfn_kernels.blocks import no_autocast
 
 Closure = Callable[[], Any]
@@ -45,10 +45,10 @@ class Recording:
     With `curvature`, the graphs of all its entries live until `evaluation()`.
     """
 
-    def __init__(self, layout: Layout, curvature: bool, compact: bool = True) -> None:
-        self.layout, self.curvature, self.compact = layout, curvature, compact
+    def __init__(self, layout: Layout, curvature: bool) -> None:
+        self.layout, self.curvature = layout, curvature
         self._calls = BackwardCalls(keep_graphs=curvature)
-        self._hooks: list[Hooks] = []
+        self._seen = Seen()
 
     @property
     def losses(self) -> list[Tensor]:
@@ -60,7 +60,7 @@ class Recording:
 
     def __enter__(self) -> "Recording":
         if self.curvature:
-            self._forward = forward_pass(self._hooks)
+            self._forward = forward_pass(self._seen)
             self._forward.__enter__()
         self._calls.__enter__()
         return self
@@ -80,21 +80,23 @@ class Recording:
         return evaluation
 
     def _finish(self, result: Any, gradient: bool) -> Evaluation:
-        losses, hooks = self._calls.losses, self._hooks
-        self._calls.losses, self._hooks = [], []
+        losses, seen = self._calls.losses, self._seen
+        self._calls.losses, self._seen = [], Seen()
         flat = hessian = None
         loss = _total(losses, result)
         if self.curvature:
-            graph = GradientGraph(loss, self.layout, hooks)
+            graph = GradientGraph(loss, self.layout, seen)
         if gradient and losses:
             flat = _flat(self.layout, [p.grad for p in self.layout.params])
+        elif gradient and self.curvature and not graph.hooks():
+            flat = _flat(self.layout, graph.gradients)
         elif gradient and self.curvature:
-            with backward_pass([], self.layout.device):
+            with backward_pass(Seen(recomputes=True), self.layout.device):
                 flat = _differentiate(loss, self.layout, keep_graph=True)
         elif gradient:
             flat = _differentiate(loss, self.layout)
         if self.curvature:
-            hessian = select(graph, self.compact)
+            hessian = DeferredHessian(graph)
         return Evaluation(loss.detach(), _detached(result), flat, hessian, bool(losses))
 
 
@@ -104,20 +106,19 @@ def evaluate(
     *,
     gradient: bool = True,
     curvature: bool = False,
-    compact: bool = True,
 ) -> Evaluation | None:
     """Call `closure` once. None if it returned None without calling backward.
 
     With `curvature` and no `gradient` this is a separate Hessian batch, and `.grad` is left as it
-    was. `compact=False` keeps the operator in flat coordinates. The losses of a sequence of
-    closures add; its operator calls them again, one at a time, in each pass.
+    was. The losses of a sequence of closures add; its operator calls them again, one at a time, in
+    each pass.
     """
     if not callable(closure):
         return _evaluate_pieces(closure, layout, gradient, curvature)
     if curvature and not gradient:
         with _without_gradients(layout):
-            return _evaluate(closure, Recording(layout, True, compact), False)
-    return _evaluate(closure, Recording(layout, curvature, compact), gradient)
+            return _evaluate(closure, Recording(layout, True), False)
+    return _evaluate(closure, Recording(layout, curvature), gradient)
 
 
 def _evaluate(closure: Closure, recording: Recording, gradient: bool) -> Evaluation | None:
@@ -137,8 +138,8 @@ def _evaluate(closure: Closure, recording: Recording, gradient: bool) -> Evaluat
         return recording._finish(result, gradient)
 
 
-def hessian_of(closure: Loss, layout: Layout, compact: bool = True) -> Hessian:
-    evaluation = evaluate(closure, layout, gradient=False, curvature=True, compact=compact)
+def hessian_of(closure: Loss, layout: Layout) -> Hessian:
+    evaluation = evaluate(closure, layout, gradient=False, curvature=True)
     if evaluation is None or evaluation.hessian is None:
         raise ValueError("the closure returned None; it must return the loss")
     return evaluation.hessian
@@ -153,7 +154,7 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
 
     def build(closure: Closure, replay: Replay) -> Hessian:
         with replay.again():
-            return hessian_of(closure, layout, compact=False)
+            return hessian_of(closure, layout)
 
     builders, losses, flat = [], [], None
     for closure in closures:

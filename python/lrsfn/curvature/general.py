@@ -27,16 +27,16 @@ class AutogradHessian(Hessian):
         with self._graph.multiplying(), torch.no_grad():
             chunk = self._chunk
             for start in range(0, len(rows), chunk):
-                source, target = rows[start : start + chunk], out[start : start + chunk]
-                if len(source) <= 2 or self._chunk == 1 or not self._batched(source, target):
-                    for row, product in zip(source, target, strict=True):
-                        self._store(self._product(row), product, row)
+                span = slice(start, min(start + chunk, len(rows)))
+                looped = span.stop - start <= 2 or self._chunk == 1
+                if looped or not self._batched(rows[span], out[span]):
+                    for index in range(start, span.stop):
+                        self._store(self._product(rows[index]), out[index], rows)
 
     def _product(self, row: Tensor) -> dict[int, Tensor]:
-        layout = self._graph.layout
-        pieces = [v.to(p.dtype) for v, p in zip(layout.split(row), layout.params, strict=True)]
+        # The engine converts each direction to its parameter's dtype.
+        products = enumerate(self._graph.product(self._graph.layout.split(row)))
         # The second derivative of abs, for one, is a zero that has no memory at all.
-        products = enumerate(self._graph.product(pieces))
         return {i: t for i, t in products if t is not None and not t._is_zerotensor()}
 
     def _batched(self, rows: Tensor, out: Tensor) -> bool:
@@ -54,13 +54,16 @@ class AutogradHessian(Hessian):
     def _store(self, products: dict[int, Tensor], out: Tensor, rows: Tensor) -> None:
         # A product may be a view of `rows`, which `out` may overwrite.
         memory = rows.untyped_storage().data_ptr()
-        for index, product in products.items():
+        in_place, sources = out.untyped_storage().data_ptr() == memory, []
+        targets = self._graph.layout.split(out)
+        for product in products.values():
             if product.is_sparse:
-                products[index] = product.to_dense()
-            elif product.untyped_storage().data_ptr() == memory:
-                products[index] = product.clone()
-        for index, target in enumerate(self._graph.layout.split(out)):
-            if index in products:
-                target.copy_(products[index])
-            else:
-                target.zero_()
+                product = product.to_dense()
+            elif in_place and product.untyped_storage().data_ptr() == memory:
+                product = product.clone()
+            sources.append(product)
+        if len(sources) < len(targets):
+            torch._foreach_zero_([t for index, t in enumerate(targets) if index not in products])
+            targets = [targets[index] for index in products]
+        if sources:
+            torch._foreach_copy_(targets, sources)

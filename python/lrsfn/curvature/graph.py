@@ -4,16 +4,17 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import _engine_run_backward
 
 from lrsfn.curvature import costs, rewrites
 from lrsfn.curvature.custom_functions import is_known_wrong
 from lrsfn.curvature.layout import Layout
-from lrsfn.curvature.second_order import Hooks, backward_pass, parameter_hooks
+from lrsfn.curvature.second_order import Hooks, Seen, backward_pass, parameter_hooks
 
 DISCONNECTED = (
     "the loss does not depend on the parameters; compute it from them inside the closure, "
@@ -43,11 +44,11 @@ class Layer:
 
 
 class GradientGraph:
-    """`slopes[i]` is ∂L/∂params[i], or None where that does not depend on any parameter."""
+    """`gradients[i]` is ∂L/∂params[i] as no hook has changed it, or None if that is unused."""
 
-    def __init__(self, loss: Tensor, layout: Layout, hooks: Sequence[Hooks]) -> None:
-        self.layout, self._hooks = layout, list(hooks)
-        self._live = [p for p in layout.params if p.requires_grad]
+    def __init__(self, loss: Tensor, layout: Layout, seen: Seen) -> None:
+        self.layout, self.seen = layout, seen
+        self._live = tuple(p for p in layout.params if p.requires_grad)
         nodes = _walk(loss)
         _refuse_broken(nodes)
         if not {id(p) for p in self._live} & {id(getattr(n, "variable", None)) for n in nodes}:
@@ -56,6 +57,8 @@ class GradientGraph:
         self.elements, self.widest = sum(sizes), max(sizes)
         self._operations = sum(costs.operations_in(type(node).__name__) for node in nodes)
         self.untraced = _reason_not_to_trace(nodes)
+        # A custom backward is user code too.
+        seen.recomputes |= self.untraced is not None
         if not self.untraced and not self.repays_tracing(costs.USUAL_PRODUCTS):
             self.untraced = "the loss is too small to repay tracing"
         self.layers: list[Layer] = []
@@ -64,9 +67,10 @@ class GradientGraph:
                 self._prepare(node, stack)
             with self._differentiating():
                 found = torch.autograd.grad(loss, self._live, create_graph=True, allow_unused=True)
-                self.slopes = [
+                self.gradients = self._per_parameter(found)
+                self._slopes = [
                     slope.to_dense() if slope is not None and slope.requires_grad else None
-                    for slope in self._per_parameter(found)
+                    for slope in self.gradients
                 ]
 
     def repays_tracing(self, products: int) -> bool:
@@ -88,16 +92,21 @@ class GradientGraph:
         elif name == "BackwardHookFunctionBackward":
             # A handle is the only way to the table that holds a module's backward hooks.
             with node.register_hook(print) as handle:
-                self._hooks.append(handle.hooks_dict_ref())
+                self.seen.hooks.append(handle.hooks_dict_ref())
         elif hasattr(node, "_forward_cls"):
             stack.enter_context(node.register_hook(functools.partial(_vet, node._forward_cls)))
 
     def _per_parameter(self, values: Sequence[Tensor | None]) -> list[Tensor | None]:
+        if len(values) == len(self.layout.params):
+            return list(values)
         found = dict(zip(map(id, self._live), values, strict=True))
         return [found.get(id(p)) for p in self.layout.params]
 
-    def _differentiating(self) -> AbstractContextManager[None]:
-        return backward_pass(self._hooks + parameter_hooks(self._live), self.layout.device)
+    def _differentiating(self) -> AbstractContextManager[object]:
+        return backward_pass(replace(self.seen, hooks=self.hooks()), self.layout.device)
+
+    def hooks(self) -> list[Hooks]:
+        return self.seen.hooks + parameter_hooks(self._live)
 
     @contextmanager
     def multiplying(self) -> Iterator[None]:
@@ -114,12 +123,13 @@ class GradientGraph:
 
     def product(self, directions: Sequence[Tensor | None]) -> list[Tensor | None]:
         """H v, both as one tensor per parameter. A direction with no slope is not read."""
-        pairs = [(g, v) for g, v in zip(self.slopes, directions, strict=True) if g is not None]
+        pairs = [(g, v) for g, v in zip(self._slopes, directions, strict=True) if g is not None]
         if not pairs:
-            return [None] * len(self.slopes)
+            return [None] * len(self._slopes)
         slopes, weights = zip(*pairs, strict=True)
-        found = torch.autograd.grad(
-            slopes, self._live, weights, retain_graph=True, allow_unused=True
+        # torch.autograd.grad would first compare every shape in Python, for a tenth of the time.
+        found = _engine_run_backward(
+            slopes, weights, True, False, self._live, True, accumulate_grad=False
         )
         return self._per_parameter(found)
 

@@ -29,8 +29,9 @@ class HessianOperator:
                 f"cannot multiply the Hessian by {vectors.dtype} of shape {tuple(vectors.shape)}; "
                 f"give a real tensor of shape ({size},) or ({size}, k)"
             )
-        coordinates = self.operator.coordinates
         rows = torch.atleast_2d(vectors.detach().t()).to(self.device, self.dtype).contiguous()
+        self.operator.expect(len(rows), compact=True)
+        coordinates = self.operator.coordinates
         rows = coordinates.restrict(rows)
         products = torch.empty_like(rows)
         self.operator.multiply(rows, products)

@@ -41,6 +41,8 @@ class Layout:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of `flat`, shaped like the parameters after any leading dimensions."""
+        if flat.ndim == 1 and all(self.sizes):
+            return list(torch._utils._unflatten_dense_tensors(flat, self.params))
         pieces = zip(flat.split_with_sizes(self.sizes, -1), self.params, strict=True)
         return [piece.view(flat.shape[:-1] + p.shape) for piece, p in pieces]
 

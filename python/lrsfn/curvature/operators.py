@@ -18,8 +18,18 @@ class Operator:
 
     def __init__(self, coordinates: Coordinates, dtype: torch.dtype, device: torch.device) -> None:
         self.coordinates, self.dtype, self.device = coordinates, dtype, device
-        self.size, self.dimension = coordinates.size, coordinates.dimension
         self.scratch = Scratch(dtype, device)
+
+    @property
+    def size(self) -> int:
+        return self.coordinates.size
+
+    @property
+    def dimension(self) -> int:
+        return self.coordinates.dimension
+
+    def expect(self, products: int, compact: bool = False) -> None:
+        """Prepare for so many products. With `compact`, this may change the coordinates."""
 
     def chunk_rows(self, rank: int) -> int:
         """How many of `rank` rows are worth multiplying at once."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from lrsfn.curvature.costs import USUAL_PRODUCTS
 from lrsfn.curvature.evaluation import Loss
 from lrsfn.curvature.hessian import HessianOperator
 
@@ -26,12 +27,13 @@ class Paths(list[ParameterPath]):
 
 
 def hessian_paths(closure: Loss, params: nn.Module | Iterable[Tensor]) -> Paths:
-    """The path that each parameter's products take, and why. Pass the model to see names."""
+    """Each parameter's path in a sketch of rank 40, and why. Pass the model to see names."""
     if isinstance(params, nn.Module):
         named = {name: p for name, p in params.named_parameters() if p.requires_grad}
     else:
         tensors = [params] if isinstance(params, Tensor) else params
         named = {str(index): p for index, p in enumerate(tensors)}  # type: ignore[misc]
-    paths = HessianOperator(closure, named.values()).operator.paths
-    pairs = zip(named.items(), paths, strict=True)
+    operator = HessianOperator(closure, named.values()).operator
+    operator.expect(USUAL_PRODUCTS, compact=True)
+    pairs = zip(named.items(), operator.paths, strict=True)
     return Paths(ParameterPath(name, tuple(p.shape), *path) for (name, p), path in pairs)

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,12 +18,21 @@ from lrsfn_kernels.blocks import no_autocast
 Hooks = dict[int, Callable[..., Any]]
 
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+
+
+@dataclass
+class Seen:
+    """What forward passes did that a later differentiation must allow for."""
+
+    hooks: list[Hooks] = field(default_factory=list)  # on gradients
+    recomputes: bool = False  # user code may run again, as a checkpointed segment does
 
 
 class _ForwardMode(TorchFunctionMode):
-    def __init__(self, hooks: list[Hooks]) -> None:
+    def __init__(self, seen: Seen) -> None:
         super().__init__()
-        self.hooks = hooks
+        self.seen = seen
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -32,7 +42,9 @@ class _ForwardMode(TorchFunctionMode):
                 return func(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
         if func is Tensor.register_hook:
-            self.hooks.append(result.hooks_dict_ref())
+            self.seen.hooks.append(result.hooks_dict_ref())
+        elif _saved_tensor_hooks(True) is not None:
+            self.seen.recomputes = True
         return result
 
 
@@ -63,18 +75,22 @@ def _plain_kernels() -> Iterator[None]:
 
 
 @contextmanager
-def forward_pass(hooks: list[Hooks]) -> Iterator[None]:
-    """For user code whose curvature is wanted. Gradient hooks that it registers join `hooks`."""
-    with _plain_kernels(), watch_norms, check_on_first_call(), _ForwardMode(hooks):
+def forward_pass(seen: Seen) -> Iterator[None]:
+    """For user code whose curvature is wanted."""
+    with _plain_kernels(), watch_norms, check_on_first_call(), _ForwardMode(seen):
         yield
 
 
-@contextmanager
-def backward_pass(hooks: Iterable[Hooks], device: torch.device) -> Iterator[None]:
-    """For differentiating what `forward_pass` built, with the user's `hooks` silent.
+def backward_pass(seen: Seen, device: torch.device) -> AbstractContextManager[object]:
+    """For differentiating what `forward_pass` built, with the hooks that were seen silent."""
+    if seen.recomputes or seen.hooks:
+        return _guarded_backward_pass(seen.hooks, device)
+    return no_autocast(device)
 
-    A checkpointed segment runs forward again in here, and must pick the kernels it picked before.
-    """
+
+@contextmanager
+def _guarded_backward_pass(hooks: list[Hooks], device: torch.device) -> Iterator[None]:
+    """A checkpointed segment runs forward again, and must pick the kernels it picked before."""
     with silenced(hooks), _plain_kernels(), frozen_statistics(), no_autocast(device):
         yield
 

@@ -107,7 +107,7 @@ def measure_stability(
         raise ValueError("a batch's gradient is not finite; check the data and the weights")
     variance, mean_square = float(gradients.var(0).sum()), float(gradients.mean(0).square().sum())
     with Replay().again():
-        hessians = [hessian_of(closure, layout, compact=False) for closure in closures]
+        hessians = [hessian_of(closure, layout) for closure in closures]
 
     def deviation(variance: Operator) -> float:
         backend, key = get_backend("auto", layout.device), probe_key(seed, 0, layout.device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import Operator
-from lrsfn.linalg.vectors import announce, product
+from lrsfn.linalg.vectors import product
 from lrsfn_kernels.backends.interface import Backend
 
 
@@ -36,7 +36,7 @@ def conjugate_gradients(
     boundary √(pᵀMp) = `radius`, or at negative curvature. There it follows the direction to the
     boundary, or with no boundary as far as the curvature's magnitude says.
     """
-    announce(operator, limit)
+    operator.expect(limit)
     # With a unit right-hand side, the squares stay in range at any scale of the loss.
     norm = math.sqrt(backend.dot(gradient, gradient)) or 1.0
     residual, radius = gradient / -norm, radius / norm

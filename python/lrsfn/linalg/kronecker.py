@@ -28,6 +28,17 @@ FLATTEST = 1e-12
 Map = Literal["T", "Tᵀ", "T⁻¹", "T⁻ᵀ", "P"]
 
 
+def _mean_square(values: Tensor, *axes: int) -> Tensor:
+    """With no temporary as large as `values`."""
+    count = math.prod(values.shape[axis] for axis in axes)
+    return torch.linalg.vector_norm(values, dim=axes, keepdim=True).square_().div_(count)
+
+
+def _peak_at_one(rows: Tensor) -> Tensor:
+    """Scales in place, so that every square is within the range of float32."""
+    return rows.div_(rows.amax(-1, keepdim=True).maximum(rows.amin(-1, keepdim=True).neg_()))
+
+
 class _Side:
     """The factors on axis −2 or −1 of a stack of matrices: upper triangular, or else diagonal."""
 
@@ -49,9 +60,10 @@ class _Side:
         self.stiffness = self.inverse.square().sum((1, 2), keepdim=True).div_(self.size)
 
     def apply(self, name: Map, stack: Tensor) -> Tensor:
+        """`stack` may be overwritten."""
         factor = self.square if name == "P" else self.inverse if "⁻" in name else self.root
         if not self.dense:
-            return stack * factor
+            return stack.mul_(factor)
         if name != "P" and name.endswith("ᵀ") == (self.axis == -2):
             factor = factor.mT
         multiply = torch.bmm if stack.ndim == 3 else torch.matmul
@@ -61,7 +73,7 @@ class _Side:
         """From whitened y and s, (2, k, count, rows, columns), each with a mean square of 1."""
         root = self.root * self.stiffness.sqrt()
         if not self.dense:
-            spread = samples.square().mean((1, -3 - self.axis), keepdim=True)[:, 0]
+            spread = _mean_square(samples, -3 - self.axis).mean(1)
             of_changes, of_steps = self.identity.lerp(spread, rates)
             of_changes.addcmul_(root, root, value=FLATTEST)
             return self.hold(root.mul_(of_steps.div_(of_changes).sqrt_()))
@@ -98,10 +110,10 @@ class _Group:
 
     def fit(self, samples: Tensor, rates: Tensor) -> Tensor:
         """Fit the factors, and return the mean curvature that each matrix should now have."""
-        power = samples.square().mean((1, 3, 4), keepdim=True)
+        power = _mean_square(samples, 3, 4).mean(1, keepdim=True)
         of_changes, of_steps = self._like.new_ones(()).lerp(power[:, 0], rates)
         wanted = self.stiffness() / self.gain * of_changes / of_steps
-        samples = samples * power.clamp_min_(torch.finfo(power.dtype).tiny).rsqrt_()
+        samples *= power.clamp_min_(torch.finfo(power.dtype).tiny).rsqrt_()
         for side in self.sides:
             side.fit(samples, rates)
         return wanted * self.stiffness()
@@ -154,35 +166,36 @@ class KroneckerMetric:
         placed = dict(zip(self._order, pieces, strict=True))
         return _Staging(flat, stacks, [placed[index] for index in range(len(placed))])
 
-    def _gather(self, vectors: Tensor) -> _Staging:
-        staging = self._for_one_vector if vectors.ndim == 1 else self._stage(vectors.shape[:-1])
+    def _gather(self, vectors: Tensor, out: Tensor) -> None:
         pieces = vectors.split_with_sizes(self._sizes, -1)
-        torch.cat([pieces[index] for index in self._order], -1, out=staging.flat)
-        return staging
+        torch.cat([pieces[index] for index in self._order], -1, out=out)
 
     def apply(self, name: Map, vectors: Tensor) -> Tensor:
         """The named map of flat vectors (..., d). The result may be `vectors` itself."""
         if self.fits == 0:
             return vectors
-        staging = self._gather(vectors)
+        staging = self._for_one_vector if vectors.ndim == 1 else self._stage(vectors.shape[:-1])
+        self._gather(vectors, staging.flat)
         with no_autocast(vectors.device):
             for group, stack in zip(self._groups, staging.stacks, strict=True):
                 group.apply_(name, stack)
         return torch.cat(staging.pieces, -1)
 
-    def fit(self, steps: Tensor, changes: Tensor) -> None:
-        """Move towards a metric that suits these (k, d) pairs, whose lengths do not matter."""
-        rates = small_tensor([[[[CHANGE_RATE]]], [[[STEP_RATE]]]], steps.device, steps.dtype)
-        flat, stacks, _ = self._gather(torch.stack((changes, steps)))
+    def fit(self, steps: Sequence[Tensor], changes: Sequence[Tensor]) -> None:
+        """Move towards a metric that suits these pairs, whose lengths do not matter."""
+        rates = small_tensor(
+            [[[[CHANGE_RATE]]], [[[STEP_RATE]]]], self._like.device, self._like.dtype
+        )
+        flat, stacks, _ = self._stage((2, len(steps)))
+        for vector, row in zip((*changes, *steps), flat.flatten(0, 1), strict=True):
+            self._gather(vector, row)
         groups = list(zip(self._groups, stacks, strict=True))
-        with no_autocast(steps.device):
-            # Peaking at 1 keeps every square within the range of float32.
-            flat /= flat.abs().amax(-1, keepdim=True)
+        with no_autocast(flat.device):
+            _peak_at_one(flat)
             for group, stack in groups:
                 group.apply_("Tᵀ", stack[0])
                 group.apply_("T⁻¹", stack[1])
-            flat /= flat.abs().amax(-1, keepdim=True)
-            flat *= flat.square().mean(-1, keepdim=True).rsqrt_()
+            flat *= _mean_square(_peak_at_one(flat), -1).rsqrt_()
             wanted = [group.fit(stack, rates) for group, stack in groups]
         stiffest = torch.cat(wanted).max()
         for group, stiffness in zip(self._groups, wanted, strict=True):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lrsfn.curvature import Operator
 from lrsfn.linalg.combination import constant
-from lrsfn.linalg.vectors import announce, product
+from lrsfn.linalg.vectors import product
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import small_tensor
 
@@ -22,7 +22,7 @@ def lanczos(
     vectors are held, and only T's extreme eigenvalues can be trusted.
     """
     steps = min(steps, operator.size)
-    announce(operator, steps)
+    operator.expect(steps)
     rows = start.new_empty(2, len(start)) if basis is None else basis
     subtract, rounding = constant((1.0, -1.0), start.device)[None], torch.finfo(start.dtype).eps
     residual, length = start.clone(), math.sqrt(backend.dot(start, start)) or 1.0

@@ -31,6 +31,7 @@ class Preconditioner:
 
         With a `tolerance`, `rank` is an upper limit.
         """
+        operator.expect(2 * rank)
         rank = min(rank, operator.size)
         # An interrupted sketch leaves no preconditioner, rather than half of one.
         self.spectrum, self._coordinates = None, operator.coordinates

@@ -62,6 +62,11 @@ def randomized_eigh(
     kernels = get_backend(backend, device)
     key = probe_key(torch.initial_seed() if seed is None else seed, 0, device)
 
+    expected = (power_iterations + 2) * (rank + oversampling)
+    if tolerance is not None:
+        expected = block_lanczos.basis_rows(rank)
+    # Any other operator's owner may be relying on its coordinates.
+    operator.expect(expected, compact=isinstance(matrix, HessianOperator))
     width = min(rank + oversampling, operator.size, MAX_RANK)
     if tolerance is not None:
         integer(1, block_lanczos.MAX_CONVERGED_RANK).check("with a tolerance, rank", rank)

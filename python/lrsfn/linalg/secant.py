@@ -68,11 +68,10 @@ class SecantHistory:
         torch.div(column, -curvature, out=self._square[:, row])
         slot.corner.fill_(1 / curvature)
 
-    def newest(self, ages: range) -> tuple[Tensor, Tensor]:
-        """Copies of the steps and the changes that are so many pairs old, as far as held."""
+    def newest(self, ages: range) -> tuple[list[Tensor], list[Tensor]]:
+        """The steps and the changes that are so many pairs old, as far as they are held."""
         rows = [(self.pairs - 1 - age) % self.capacity for age in ages if age < len(self.steps)]
-        steps, changes = (torch.stack([b[row] for row in rows]) for b in (self.steps, self.changes))
-        return steps, changes
+        return [self.steps[row] for row in rows], [self.changes[row] for row in rows]
 
     def descent(self, gradient: Tensor, initial: Callable[[Tensor], Tensor], size: float) -> Tensor:
         """−B gradient, for B₀ = size · `initial`."""

@@ -6,11 +6,6 @@ from torch import Tensor
 from lrsfn.curvature import Operator
 
 
-def announce(operator: Operator, products: int) -> None:
-    """Told what is coming, a Hessian starts on its faster path instead of switching midway."""
-    operator.chunk_rows(products)
-
-
 def product(operator: Operator, vector: Tensor, out: Tensor | None = None) -> Tensor:
     out = torch.empty_like(vector) if out is None else out
     operator.multiply(vector[None], out[None])

@@ -17,6 +17,9 @@ class CongruentOperator(Operator):
         super().__init__(operator.coordinates, operator.dtype, operator.device)
         self._operator, self._forward, self._transposed = operator, forward, transposed
 
+    def expect(self, products: int, compact: bool = False) -> None:
+        self._operator.expect(products)
+
     def chunk_rows(self, rank: int) -> int:
         return self._operator.chunk_rows(rank)
 
@@ -31,6 +34,9 @@ class KeptProducts(Operator):
     def __init__(self, operator: Operator) -> None:
         super().__init__(operator.coordinates, operator.dtype, operator.device)
         self._operator = operator
+
+    def expect(self, products: int, compact: bool = False) -> None:
+        self._operator.expect(products)
 
     def chunk_rows(self, rank: int) -> int:
         return self._operator.chunk_rows(rank)

@@ -23,7 +23,6 @@ FIRST_INTERVAL = 8
 class AdamDirection(Direction):
     """Adam in the variables in which each layer's dominant curvature is flattened."""
 
-    compact = False
     saved = ("preconditioner", "first", "second", "steps", "age", "interval")
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:

@@ -116,10 +116,6 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         parts.weights.read_groups([group for _, group in trained])
         return parts
 
-    def _compact(self, parts: Parts) -> bool:
-        """Compact coordinates follow a rank's own batch, so ranks cannot share them."""
-        return parts.direction.compact and not self._replicas.may_be_several
-
     @contextmanager
     def _first_batch(self, layout: Layout) -> Iterator[None]:
         may_wait = self.last_step is None or not _defers_checks(layout.device)
@@ -140,7 +136,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             if parts.length.searches:
                 raise RuntimeError(NEEDS_CLOSURE)
             curvature = parts.direction.needs_curvature(self.param_groups[0])
-            recorder = Recorder(parts.weights.layout, curvature, self._compact(parts), hessian)
+            recorder = Recorder(parts.weights.layout, curvature, hessian)
         self._recorder = recorder
         check = self._first_batch(recorder.layout) if recorder.is_empty else nullcontext()
         try:
@@ -215,14 +211,13 @@ class CurvatureOptimizer(torch.optim.Optimizer):
                 )
             if is_capturing():
                 _check_capture(parts, self.param_groups[0])
-            compact, replicas = self._compact(parts), self._replicas
-            objective = Objective(layout, closure, hessian_closure, recorder, compact, replicas)
+            objective = Objective(layout, closure, hessian_closure, recorder, self._replicas)
             curvature = parts.direction.needs_curvature(self.param_groups[0])
             with refusing_scalers(), nullcontext() if recorder else self._first_batch(layout):
                 first = objective.start(curvature, parts.length.searches)
         finally:
             self._recorder = None
-        if not self._ranks_agree and (group := replicas.group) is not None:
+        if not self._ranks_agree and (group := self._replicas.group) is not None:
             assert first is not None
             agreement.check_start(group, layout, self.param_groups, self._steps, first.gradient)
             seed = agreement.replacement_seed(group, layout.device, self.param_groups[0]["seed"])

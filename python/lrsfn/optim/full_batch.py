@@ -45,7 +45,6 @@ def _default_history(size: int, metric: KroneckerMetric) -> int:
 class SecantDirection(SketchedDirection):
     """−B g, where B is a Kronecker metric corrected by the latest steps and sketches."""
 
-    compact = False
     saved = (
         *("preconditioner", "metric", "history", "size", "unfitted", "schedule", "arrival"),
         *("started", "lowest", "idle", "lowest_at_start", "verdict"),

@@ -19,13 +19,12 @@ from lrsfn_kernels.blocks import empty_block, probe_key
 
 
 class ScaledGradient(SolvedDirection):
-    # The gradient never meets the operator.
-    compact = True
-
     def solve(self, step: Step, point: Point) -> Combination:
         key = probe_key(step.options["seed"], 0, self.layout.device)
-        steps = step.options["lanczos_steps"]
-        values = extreme_eigenvalues(step.objective.hessian(), steps, self.backend, key)
+        steps, operator = step.options["lanczos_steps"], step.objective.hessian()
+        # Compact coordinates will do, as the gradient never meets the operator.
+        operator.expect(steps, compact=True)
+        values = extreme_eigenvalues(operator, steps, self.backend, key)
         step.hessian_products += len(values)
         step.guard.require_finite(values[0], Status.NON_FINITE_CURVATURE)
         self.eigenvalues = largest = values[:1]

@@ -96,9 +96,9 @@ class SaddleFreeDirection(SketchedDirection):
         # |λ_1|, eigenvalues are rounding.
         rounding = 100 * torch.finfo(self.layout.dtype).eps
         rule = (1e-25, 1.0, rounding) if automatic else (float(step.options["damping"]), 0.0, 0.0)
-        self.refresh(
-            step, step.objective.hessian(), rank, constant(rule, self.layout.device), tolerance
-        )
+        operator = step.objective.hessian()
+        operator.expect(2 * rank, compact=True)
+        self.refresh(step, operator, rank, constant(rule, self.layout.device), tolerance)
         if automatic:
             radius = trusted_radius(step)
             self.preconditioner.limit_flat_step(point.gradient, point.gradient_norm, radius)

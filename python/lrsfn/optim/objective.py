@@ -48,7 +48,6 @@ class Objective:
         closure: Closure | None,
         hessian_closure: Closure | None,
         recorder: Recorder | None,
-        compact: bool,
         replicas: Replicas,
     ) -> None:
         if closure is None and recorder is None:
@@ -60,7 +59,7 @@ class Objective:
                     f"{name} is a {type(given).__name__}; pass a function that returns the loss, "
                     "as in optimizer.step(lambda: criterion(model(x), y))"
                 )
-        self._layout, self._compact, self._replicas = layout, compact, replicas
+        self._layout, self._replicas = layout, replicas
         self._closure, self._hessian_closure, self._recorder = closure, hessian_closure, recorder
         self._first_hessian: Operator | None = None
         self._replay: Replay | None = None
@@ -139,8 +138,6 @@ class Objective:
         # An autocast block around the step would go on using its casts of the old weights.
         torch.clear_autocast_cache()
         with self._replicas.watching():
-            evaluation = evaluate(
-                closure, self._layout, gradient=gradient, curvature=curvature, compact=self._compact
-            )
+            evaluation = evaluate(closure, self._layout, gradient=gradient, curvature=curvature)
         self._replicas.average(evaluation, self._layout)
         return evaluation

@@ -99,9 +99,6 @@ class Part:
 class Direction(Part):
     """Chooses where to go."""
 
-    # Whether the Hessian may come in compact coordinates.
-    compact = True
-
     def needs_curvature(self, options: Options) -> bool:
         """Whether the next `propose` will ask for the Hessian."""
         raise NotImplementedError

@@ -17,12 +17,10 @@ HessianBatches = Literal["all", "first", "none"]
 class Recorder:
     """The loss sums all batches. The Hessian is scaled up from those that kept their graphs."""
 
-    def __init__(
-        self, layout: Layout, curvature: bool, compact: bool, hessian: HessianBatches
-    ) -> None:
+    def __init__(self, layout: Layout, curvature: bool, hessian: HessianBatches) -> None:
         self.layout, self.is_open = layout, False
         self._keeps_all = hessian == "all"
-        self._kept = Recording(layout, curvature and hessian != "none", compact)
+        self._kept = Recording(layout, curvature and hessian != "none")
         self._others = Recording(layout, False)
         self._losses: list[Tensor] = []  # one for each batch
         self._kept_batches = 0
@@ -76,6 +74,10 @@ class _Multiple(Hessian):
     def __init__(self, hessian: Hessian, layout: Layout, factor: float) -> None:
         super().__init__(hessian.coordinates, layout, hessian.paths)
         self._hessian, self._factor = hessian, factor
+
+    def expect(self, products: int, compact: bool = False) -> None:
+        self._hessian.expect(products, compact)
+        self.coordinates = self._hessian.coordinates
 
     def chunk_rows(self, rank: int) -> int:
         return self._hessian.chunk_rows(rank)

@@ -16,8 +16,6 @@ class SolvedDirection(Direction):
     downhill whenever B is positive definite, and −S² B g need not be.
     """
 
-    # A gradient from another batch has a part outside the Hessian's compact coordinates.
-    compact = False
     # What the last solve found and used, for the step's record.
     eigenvalues: Tensor | None = None
     damping = 0.0
