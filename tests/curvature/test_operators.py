@@ -139,6 +139,14 @@ def test_flat_operator_is_traced_only_for_enough_products():
     assert kinds(operator)[0] == "layer"
 
 
+def test_an_ordinary_loss_runs_under_vmap(force):
+    force("vmap")
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)), torch.randn(5, 3)
+    operator = hessian_of(lambda: model(x).square().sum(), model.parameters())
+    operator.multiply(*torch.ones(2, 6, operator.size))
+    assert operator.chunk_rows(6) == 6
+
+
 def test_dense_operator():
     matrix = torch.randn(7, 7)
     assert_matches(DenseOperator(matrix + matrix.T), matrix + matrix.T)

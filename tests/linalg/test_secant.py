@@ -36,7 +36,7 @@ def fitted(shapes, hessian, fits):
 def test_the_maps_of_the_metric_agree():
     shapes = [(4, 3), (4,), (2, 2, 3), (), (4, 3), (1, 5), (40, 2), (0, 3), (2, 40)]
     size = sum(torch.Size(shape).numel() for shape in shapes)
-    metric = fitted(shapes, symmetric_with(torch.rand(size) + 0.1), 15)
+    metric = fitted(shapes, torch.logspace(0, -3, size, dtype=F64).diag(), 15)
     identity = torch.eye(size, dtype=F64)
     root = metric.apply("T", identity).T
     expected = {"Tᵀ": root.T, "T⁻¹": root.inverse(), "T⁻ᵀ": root.inverse().T, "P": root @ root.T}

@@ -38,13 +38,18 @@ def check_on_first_call() -> Iterator[None]:
     `apply` is often bound at import time, so it is `forward` that has to be watched.
     """
     # Every Function, at any depth of inheritance, has its own direct subclass of this one.
-    nodes: list[Any] = BackwardCFunction.__subclasses__()
-    functions = filter(None, [vars(node).get("_forward_cls") for node in nodes])
+    nodes = tuple(map(weakref.ref, BackwardCFunction.__subclasses__()))
     with ExitStack() as stack:
-        for function in filter(_is_foreign, functions):
-            if function not in _verdicts:
+        for reference in _foreign_functions(nodes):
+            if (function := reference()) is not None and function not in _verdicts:
                 stack.enter_context(_watch(function))
         yield
+
+
+@functools.lru_cache(1)
+def _foreign_functions(nodes: tuple[weakref.ref, ...]) -> list[weakref.ref]:
+    functions = filter(None, [getattr(node(), "_forward_cls", None) for node in nodes])
+    return [weakref.ref(function) for function in functions if _is_foreign(function)]
 
 
 def _is_foreign(function: type) -> bool:

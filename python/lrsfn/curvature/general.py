@@ -25,17 +25,17 @@ class AutogradHessian(Hessian):
 
     def multiply(self, rows: Tensor, out: Tensor) -> None:
         with self._graph.multiplying(), torch.no_grad():
-            chunk = self._chunk
+            chunk, split = self._chunk, self._graph.layout.split
             for start in range(0, len(rows), chunk):
                 span = slice(start, min(start + chunk, len(rows)))
                 looped = span.stop - start <= 2 or self._chunk == 1
                 if looped or not self._batched(rows[span], out[span]):
                     for index in range(start, span.stop):
-                        self._store(self._product(rows[index]), out[index], rows)
+                        self._store(self._product(split(rows[index])), out[index], rows)
 
-    def _product(self, row: Tensor) -> dict[int, Tensor]:
+    def _product(self, pieces: list[Tensor]) -> dict[int, Tensor]:
         # The engine converts each direction to its parameter's dtype.
-        products = enumerate(self._graph.product(self._graph.layout.split(row)))
+        products = enumerate(self._graph.product(pieces))
         # The second derivative of abs, for one, is a zero that has no memory at all.
         return {i: t for i, t in products if t is not None and not t._is_zerotensor()}
 
@@ -44,7 +44,7 @@ class AutogradHessian(Hessian):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
-                products = torch.func.vmap(self._product)(rows)
+                products = torch.func.vmap(self._product)(self._graph.layout.split(rows))
         except (RuntimeError, ValueError):
             self._chunk = 1
             return False
