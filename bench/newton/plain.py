@@ -5,8 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+import lrsfn
+
 Loss = Callable[[], Tensor]
 Product = Callable[[Tensor], Tensor]
+
+
+def counterpart(name: str, params: list[Tensor], **options: float) -> torch.optim.Optimizer:
+    """lrsfn's optimizer, set to take the same step as the function here."""
+    unpreconditioned = {"layer_rank": 0} if name == "NewtonCG" else {}
+    return getattr(lrsfn, name)(params, search=None, **options, **unpreconditioned)
 
 
 def _flat(tensors: tuple[Tensor, ...]) -> Tensor:

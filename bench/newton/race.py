@@ -23,8 +23,8 @@ from bench.races.harness import Grid, Settings
 
 # The target, and the seconds after which a run is given up.
 PROBLEMS = {
-    "logistic": (partial(Classifier, (784, 10), 5000), 0.23, 3.0),
-    "mlp": (partial(Classifier, (784, 64, 10), 5000), 0.35, 3.5),
+    "logistic": (partial(Classifier, (784, 10), 5000), 0.23, 4.0),
+    "mlp": (partial(Classifier, (784, 64, 10), 5000), 0.35, 6.0),
 }
 RESULTS = harness.RESULTS / "newton_race.json"
 # Given the latest loss, says whether the run is over.
@@ -104,6 +104,7 @@ _OURS: Grid = {
 _ZERO: Grid = {"maxiter": (_STEPS, 20), "tol": ([1e-8, 1e-3], 1e-8)}
 ENTRANTS: dict[str, tuple[Callable[..., None], Grid]] = {
     "NewtonCG, defaults": (ours, {}),
+    "NewtonCG, layer_rank=0": (partial(ours, layer_rank=0), {}),
     "NewtonCG, tuned": (partial(ours, forcing=0.1), _OURS),
     "pytorch-minimize": (minimize, {"method": (["1-norm", "2-norm", "trust region"], "2-norm")}),
     "torchzero, line search": (partial(zero, trust=False), _ZERO),

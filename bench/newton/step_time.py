@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-import lrsfn
 from bench.newton import plain
 from bench.newton.problems import Classifier
 from bench.peers import add_to_parameters
@@ -33,7 +32,7 @@ def compare(name: str, problem: Classifier, seconds: float) -> dict[str, object]
     (peer, _, options), params = METHODS[name], problem.start(0)
     loss = partial(problem.loss, params)
     sampled = [partial(loss, SGI_BATCH)] if name == "NewtonSGI" else []
-    optimizer = getattr(lrsfn, name)(params, search=None, **options)
+    optimizer = plain.counterpart(name, params, **options)
 
     def direction() -> torch.Tensor:
         torch.manual_seed(0)

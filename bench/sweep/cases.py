@@ -116,7 +116,7 @@ def method(
     model: Model, name: str, peer: Callable[..., Tensor], **options: float
 ) -> tuple[Run, Run]:
     sampled = [model.loss] if name == "NewtonSGI" else []
-    optimizer = getattr(lrsfn, name)(model.params, RATE, search=None, **options)
+    optimizer = plain.counterpart(name, model.params, lr=RATE, **options)
 
     def theirs() -> None:
         add_to_parameters(model.params, peer(model.loss, model.params, *sampled, **options), RATE)

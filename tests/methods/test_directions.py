@@ -201,3 +201,18 @@ def test_cg_and_lanczos_without_a_basis_hold_a_few_vectors():
     second = CountsVectors(1013)
     lanczos(second, start, 40, BACKEND)
     assert first.vectors <= 6 and second.vectors <= 6
+
+
+def test_layer_preconditioning_finds_newtons_step_in_fewer_products():
+    inputs = torch.randn(300, 64, dtype=torch.float64) * torch.arange(1, 65) ** -1.5
+    targets = torch.randn(300, 10, dtype=torch.float64)
+    mixing = torch.linspace(1, 2, 10, dtype=torch.float64)
+    best, products = torch.linalg.lstsq(inputs, targets).solution.T, []
+    for layer_rank in (0, 16):
+        w = torch.zeros(10, 64, dtype=torch.float64, requires_grad=True)
+        options = {"forcing": 1e-9, "cg_steps": 5000, "search": None, "layer_rank": layer_rank}
+        optimizer = lrsfn.NewtonCG([w], **options)
+        optimizer.step(lambda w=w: ((inputs @ w.T - targets) * mixing).square().sum())
+        assert (w - best).norm() < 1e-5 * best.norm()
+        products.append(optimizer.last_step.hessian_products)
+    assert products[1] < products[0] / 5

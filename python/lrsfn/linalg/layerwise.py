@@ -26,8 +26,11 @@ RESOLUTION = 1e-3  # smaller values, beside the first, are rounding in their flo
 class LayerwisePreconditioner:
     """For each matrix, a factor F with I − FᵀF = √γ (V|Λ|Vᵀ + γI)^(−1/2), where γ = |λ_r|."""
 
-    def __init__(self, layout: Layout, backend: Backend, seed: int) -> None:
+    def __init__(self, layout: Layout, backend: Backend, seed: int, narrowest: int = 4) -> None:
         self._layout, self._backend = layout, backend
+        widths = [math.prod(p.shape[1:]) if p.numel() else 0 for p in layout.params]
+        # The length of the rows of each parameter that gets a factor.
+        self.widths = {index: width for index, width in enumerate(widths) if width >= narrowest}
         self._key = probe_key(seed, 0, layout.device)
         self.factors: list[Tensor | None] = [None] * len(layout.params)
         self.roots: list[Tensor | None] = [None] * len(layout.params)  # each |Λ| Vᵀ
@@ -42,13 +45,26 @@ class LayerwisePreconditioner:
     def absorb(self, products: Tensor, rank: int, dtype: torch.dtype) -> None:
         factors, roots = list(self.factors), list(self.roots)
         with no_autocast(products.device):
-            for index, piece in enumerate(self._layout.split(products)):
-                width = math.prod(piece.shape[2:])
-                if min(rank, width // 2) > 1 and piece.numel():
-                    rows = piece.reshape(-1, width)
+            pieces = products.split_with_sizes(self._layout.sizes, 1)
+            for index, width in self.widths.items():
+                if rank > 1:
+                    rows = pieces[index].reshape(-1, width)
                     factor, root = self._estimate(rows, roots[index], min(rank, width // 2))
                     factors[index], roots[index] = factor.to(dtype), root.to(dtype)
         self.factors, self.roots = factors, roots
+
+    def solve(self, vector: Tensor) -> Tensor:
+        """γ (V|Λ|Vᵀ + γI)⁻¹ on the rows of each matrix: the identity outside V."""
+        solved = vector.clone()
+        with no_autocast(vector.device):
+            pieces = solved.split_with_sizes(self._layout.sizes)
+            for index, width in self.widths.items():
+                if (factor := self.factors[index]) is not None:
+                    rows = pieces[index].view(-1, width)
+                    # The factor's rows are orthogonal, so this is (I − FᵀF)².
+                    weights = (rows @ factor.T).mul_(factor.square().sum(1) - 2)
+                    rows.addmm_(weights, factor)
+        return solved
 
     def _estimate(self, rows: Tensor, root: Tensor | None, rank: int) -> tuple[Tensor, Tensor]:
         """Subspace iteration on the new rows and the old estimate, started from the old."""

@@ -9,11 +9,11 @@ from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
 from lrsfn.curvature import Layout
 from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination, norm
-from lrsfn.linalg.layerwise import PROBES, LayerwisePreconditioner
+from lrsfn.linalg.layerwise import LayerwisePreconditioner
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import FixedLength
 from lrsfn.optim.parts import Direction, Length, Options, Point, Step
-from lrsfn.optim.status import Status
+from lrsfn.optim.sketched import refresh_layers
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend, Moments
 
 # Curvature changes fastest at first, so the interval starts at this and doubles.
@@ -40,28 +40,22 @@ class AdamDirection(Direction):
             self._refresh(step)
         self.age += 1
         moments = Moments(self.first, self.second, self.steps)
-        betas, eps, factors = (
-            step.options["betas"],
-            step.options["eps"],
-            self.preconditioner.factors,
-        )
-        direction = point.gradient
+        betas, eps = step.options["betas"], step.options["eps"]
+        direction, factors = point.gradient, self.preconditioner.factors
         self.backend.adam(
             direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled
         )
         return Combination.of(direction, norm(direction, self.backend))
 
     def _refresh(self, step: Step) -> None:
-        products = self.preconditioner.sample(step.objective.hessian())
-        step.hessian_products += PROBES
+        options, operator = step.options, step.objective.hessian()
         # Set first: if this batch's curvature is not finite, later steps use the old estimate.
         self.age = 0
-        self.interval = min(max(2 * self.interval, FIRST_INTERVAL), step.options["refresh_every"])
-        step.guard.require_finite(products.sum(dtype=torch.float64), Status.NON_FINITE_CURVATURE)
-        if (enabled := step.guard.enabled) is not None:
-            products = torch.where(enabled, products, 0.0)
-        dtype = step.options["basis_dtype"] if self.layout.dtype == torch.float32 else None
-        self.preconditioner.absorb(products, step.options["rank"], dtype or self.layout.dtype)
+        self.interval = min(max(2 * self.interval, FIRST_INTERVAL), options["refresh_every"])
+        dtype = options["basis_dtype"] if self.layout.dtype == torch.float32 else None
+        refresh_layers(
+            step, self.preconditioner, operator, options["rank"], dtype or self.layout.dtype
+        )
 
 
 def _is_pair_of_fractions(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """Sub-sampled, inexact Newton by conjugate gradients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,23 +9,26 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, NON_NEGATIVE, integer, one_of
-from lrsfn.curvature import Layout
+from lrsfn.curvature import Layout, Operator
 from lrsfn.curvature.distributed import GroupOption
 from lrsfn.linalg.combination import Combination, constant
 from lrsfn.linalg.conjugate_gradients import Solution, conjugate_gradients
+from lrsfn.linalg.layerwise import LayerwisePreconditioner
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
 from lrsfn.optim.searches import MAX_TRIALS, Line, Search, failure
-from lrsfn.optim.sketched import SketchedDirection
+from lrsfn.optim.sketched import SketchedDirection, refresh_layers
 from lrsfn.optim.solved import LENGTHS, SolvedDirection
 from lrsfn.optim.status import Status
-from lrsfn_kernels.backends.interface import Backend
+from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 from lrsfn_kernels.blocks import small_tensor
 
 _LOOSEST_FORCING = 0.5
 # The preconditioner brings the sketched eigenvalues down to max(|λ_r|, |λ_1| / 10⁴).
 _RULE = (1e-25, 1.0, 1e-4)
+# CG soon gets through the few stiff directions of a narrower matrix.
+_NARROWEST_LAYER = 64
 
 
 @dataclass(kw_only=True)
@@ -36,17 +40,17 @@ class ModelStep(Combination):
 
 
 class ConjugateDirection(SolvedDirection, SketchedDirection):
-    saved = (*SketchedDirection.saved, "radius", "largest_gradient")
+    saved = (*SketchedDirection.saved, "layers", "radius", "largest_gradient")
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
+        self.layers = LayerwisePreconditioner(layout, backend, options["seed"], _NARROWEST_LAYER)
         self.radius: float | None = None
         self.largest_gradient = 0.0
 
     def solve(self, step: Step, point: Point) -> Combination:
         options, operator = step.options, step.objective.hessian()
-        if options["rank"] and SketchedDirection.needs_curvature(self, options):
-            self.refresh(step, operator, options["rank"], constant(_RULE, self.layout.device))
+        precondition = self._preconditioner(step, operator)
         radius = math.inf
         if options["search"] == "trust_region":
             radius = self.radius or trusted_radius(step).item()
@@ -59,7 +63,7 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
             limit=options["cg_steps"],
             damping=self.damping,
             radius=radius,
-            precondition=self._precondition if options["rank"] else None,
+            precondition=precondition,
         )
         step.hessian_products += solution.products
         device, vector = self.layout.device, solution.step
@@ -89,7 +93,21 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
         fall = norm / self.largest_gradient if self.largest_gradient else 1.0
         return min(_LOOSEST_FORCING, fall if forcing == "quadratic" else math.sqrt(fall))
 
-    def _precondition(self, residual: Tensor) -> Tensor:
+    def _preconditioner(self, step: Step, operator: Operator) -> Callable[[Tensor], Tensor] | None:
+        options = step.options
+        if options["rank"]:
+            if SketchedDirection.needs_curvature(self, options):
+                self.refresh(step, operator, options["rank"], constant(_RULE, self.layout.device))
+            return self._solve_sketch
+        if not (options["layer_rank"] and self.layers.widths):
+            return None
+        if self.age >= options["refresh_every"] or all(f is None for f in self.layers.factors):
+            operator.expect(options["cg_steps"])
+            refresh_layers(step, self.layers, operator, options["layer_rank"], self.layout.dtype)
+            self.age = 0
+        return self.layers.solve
+
+    def _solve_sketch(self, residual: Tensor) -> Tensor:
         """γM⁻¹, the identity outside the sketch, so that a radius outlasts a refresh."""
         assert self.preconditioner.spectrum is not None
         descent = self.preconditioner.descent(residual)
@@ -136,8 +154,10 @@ class NewtonCG(CurvatureOptimizer):
     """Solves (H + γI) p = −g inexactly, in at most `cg_steps` Hessian products and O(d) memory.
 
     `forcing` is the relative residual to stop at: a number, or a sequence that falls with the root
-    of the gradient's norm ("superlinear") or with the norm ("quadratic"). A positive `rank`
-    preconditions with a sketch, for 2 · rank more products every `refresh_every` steps.
+    of the gradient's norm ("superlinear") or with the norm ("quadratic").
+
+    Each wide weight matrix is preconditioned along its `layer_rank` stiffest inputs, for two more
+    products every `refresh_every` steps. A positive `rank` sketches H instead, for 2 · rank.
     """
 
     allowed = {
@@ -145,6 +165,7 @@ class NewtonCG(CurvatureOptimizer):
         "forcing": FRACTION | one_of("superlinear", "quadratic"),
         "damping": NON_NEGATIVE,
         "search": one_of(*_LENGTHS),
+        "layer_rank": integer(0, MAX_RANK),
         "rank": integer(0),
         "refresh_every": integer(1),
     }
@@ -158,6 +179,7 @@ class NewtonCG(CurvatureOptimizer):
         forcing: float | Literal["superlinear", "quadratic"] = "superlinear",
         damping: float = 0.0,
         search: Literal["armijo", "trust_region"] | None = "trust_region",
+        layer_rank: int = 16,
         rank: int = 0,
         refresh_every: int = 10,
         weight_decay: float = 0.0,
@@ -172,6 +194,7 @@ class NewtonCG(CurvatureOptimizer):
             forcing=forcing,
             damping=damping,
             search=search,
+            layer_rank=layer_rank,
             rank=rank,
             refresh_every=refresh_every,
             weight_decay=weight_decay,

@@ -1,11 +1,13 @@
-"""What the directions that use the low-rank preconditioner have in common."""
+"""What the directions that use a low-rank preconditioner have in common."""
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from lrsfn.arguments import integer
 from lrsfn.curvature import Layout, Operator
+from lrsfn.linalg.layerwise import LayerwisePreconditioner
 from lrsfn.linalg.preconditioner import Preconditioner
 from lrsfn.optim.parts import Direction, Move, Options, Point, Step
 from lrsfn.optim.status import Status
@@ -16,6 +18,18 @@ def check_rank(rank: int, size: int) -> None:
     """A rank above the number of weights is clamped, so only a larger model meets the limit."""
     if size > MAX_RANK:
         integer(high=MAX_RANK).check("rank", rank)
+
+
+def refresh_layers(
+    step: Step, layers: LayerwisePreconditioner, operator: Operator, rank: int, dtype: torch.dtype
+) -> None:
+    """Products that are not finite stop the step, and leave the old estimate in place."""
+    products = layers.sample(operator)
+    step.hessian_products += len(products)
+    step.guard.require_finite(products.sum(dtype=torch.float64), Status.NON_FINITE_CURVATURE)
+    if (enabled := step.guard.enabled) is not None:
+        products = torch.where(enabled, products, 0.0)
+    layers.absorb(products, rank, dtype)
 
 
 class SketchedDirection(Direction):
