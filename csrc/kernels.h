@@ -51,11 +51,12 @@ struct Update {
 struct Piece {
   Range columns;
   Block factor;
+  double unbias_first, unbias_second;
 };
 
 struct Adam {
   void *gradient, *first, *second;
-  double beta1, beta2, eps, unbias_first, unbias_second;
+  double beta1, beta2, eps;
   const Piece* pieces;
   Index piece_count;
 };

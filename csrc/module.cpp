@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <functional>
+#include <set>
 #include <vector>
 
 #include "buffers.h"
@@ -210,32 +211,34 @@ class Engine {
   }
 
   void adam(Capsule gradient, Capsule first, Capsule second, Capsule count,
-            const std::vector<Index>& sizes, const py::tuple& factors, double beta1, double beta2,
-            double eps, Capsule enabled) const {
+            const std::vector<Index>& sizes, const py::tuple& factors,
+            const std::set<Index>& skipped, double beta1, double beta2, double eps,
+            Capsule enabled) const {
     const Buffer vector(gradient, "gradient");
     const Type type = arithmetic_type(vector.type());
     require(sizes.size() == factors.size(), "factors", "must match the sizes");
+    float* steps = static_cast<float*>(Buffer(count, "count").flat(Type::kFloat32, sizes.size()));
     std::vector<Piece> pieces;
-    Index columns = 0;
+    Index columns = 0, index = 0;
     for (Capsule capsule : factors) {
-      const Index size = sizes[pieces.size()];
+      const Index size = sizes[index];
       const Block factor =
           capsule.is_none() ? Block{nullptr, type, 0, 1, 0} : Buffer(capsule, "factor").block();
       require(size >= 0 && size <= vector.size() - columns, "sizes", "must fit the gradient");
       require(arithmetic_type(factor.type) == type, "factor", "has the wrong dtype");
       require(factor.rows <= kMaxRank && factor.columns > 0 && size % factor.columns == 0, "factor",
               "must have at most 512 rows, whose length divides its piece");
-      pieces.push_back({{columns, columns + size}, factor});
-      columns += size;
+      auto unbias = [&](double beta) { return 1 / (1 - std::pow(beta, steps[index] + 1)); };
+      if (!skipped.count(index)) {
+        pieces.push_back({{columns, columns + size}, factor, unbias(beta1), unbias(beta2)});
+      }
+      columns += size, ++index;
     }
     Adam job{vector.flat(type, columns), Buffer(first, "first").flat(type, columns),
-             Buffer(second, "second").flat(type, columns), beta1, beta2, eps, 0, 0, pieces.data(),
+             Buffer(second, "second").flat(type, columns), beta1, beta2, eps, pieces.data(),
              static_cast<Index>(pieces.size())};
-    float& steps = *static_cast<float*>(Buffer(count, "count").flat(Type::kFloat32, 1));
     if (!is_enabled(enabled)) return;
-    steps += 1;
-    job.unbias_first = 1 / (1 - std::pow(beta1, steps));
-    job.unbias_second = 1 / (1 - std::pow(beta2, steps));
+    while (index--) steps[index] += !skipped.count(index);
     py::gil_scoped_release unlocked;
     threads_.run(Segments(columns, 16), [&](Index, Range range) { kernels_->adam(job, range); });
   }

@@ -26,12 +26,12 @@ void shrink_rows(T* panel, Index count, Rows<S> factor, Index width) {
 }
 
 template <class T>
-void adam_elements(const Adam& job, Index start, Index count) {
+void adam_elements(const Adam& job, const Piece& piece, Index start, Index count) {
   T* __restrict x = static_cast<T*>(job.gradient) + start;
   T* __restrict first = static_cast<T*>(job.first) + start;
   T* __restrict second = static_cast<T*>(job.second) + start;
   const T fresh1 = 1 - job.beta1, fresh2 = 1 - job.beta2, eps = job.eps;
-  const T unbias1 = job.unbias_first, unbias2 = job.unbias_second;
+  const T unbias1 = piece.unbias_first, unbias2 = piece.unbias_second;
   for (Index k = 0; k < count; ++k) {
     const T mean = first[k] + fresh1 * (x[k] - first[k]);
     const T square = second[k] + fresh2 * (x[k] * x[k] - second[k]);
@@ -53,14 +53,14 @@ void adam(const Adam& job, Range range) {
     with_types(factor.type, [&](auto stored, auto arithmetic) {
       using S = decltype(stored);
       using T = decltype(arithmetic);
-      if (factor.rows == 0) return adam_elements<T>(job, from, to - from);
+      if (factor.rows == 0) return adam_elements<T>(job, *piece, from, to - from);
       const Rows<S> rows{static_cast<const S*>(factor.data), factor.rows, factor.stride};
       const Index width = factor.columns, span = kPanelRows * width;
       for (Index at = own.begin + (from - own.begin + span - 1) / span * span; at < to; at += span) {
         const Index elements = min(span, own.end - at);
         T* panel = static_cast<T*>(job.gradient) + at;
         shrink_rows(panel, elements / width, rows, width);
-        adam_elements<T>(job, at, elements);
+        adam_elements<T>(job, *piece, at, elements);
         shrink_rows(panel, elements / width, rows, width);
       }
     });

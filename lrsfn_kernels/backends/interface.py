@@ -37,7 +37,7 @@ class Moments(NamedTuple):
 
     first: Tensor
     second: Tensor
-    steps: Tensor  # (), float32
+    steps: Tensor  # float32, one for each piece
 
 
 class Backend(Protocol):
@@ -132,6 +132,7 @@ class Backend(Protocol):
         moments: Moments,
         sizes: Sequence[int],
         factors: Sequence[Tensor | None],
+        skipped: frozenset[int],
         betas: tuple[float, float],
         eps: float,
         enabled: Tensor | None,
@@ -139,6 +140,6 @@ class Backend(Protocol):
         """gradient ← −S adam(S gradient) in place, and `moments` advance by one step.
 
         Each piece of `sizes` elements is a matrix whose rows are as long as its factor F's, and S
-        multiplies those rows by I − FᵀF. A piece with no factor takes plain Adam. The moments stay
-        as they are if the boolean `enabled` is false.
+        multiplies those rows by I − FᵀF. A piece with no factor takes plain Adam. The `skipped`
+        pieces must be zero, and their moments stay as they are; all do if `enabled` is false.
         """

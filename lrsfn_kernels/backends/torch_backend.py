@@ -168,6 +168,7 @@ class TorchBackend(Composed):
         moments: Moments,
         sizes: Sequence[int],
         factors: Sequence[Tensor | None],
+        skipped: frozenset[int],
         betas: tuple[float, float],
         eps: float,
         enabled: Tensor | None,
@@ -178,17 +179,20 @@ class TorchBackend(Composed):
                     rows, factor = piece.view(-1, factor.shape[1]), factor.to(flat.dtype)
                     rows.addmm_(rows @ factor.T, factor, alpha=-1)
 
+        def active(pieces: Sequence[Tensor]) -> list[Tensor]:
+            return [piece for index, piece in enumerate(pieces) if index not in skipped]
+
         with no_autocast(gradient.device):
             shrink(gradient)
             # A step of length one from zero is the direction.
             direction = torch.zeros_like(gradient)
             adam(
-                [direction],
-                [gradient],
-                [moments.first],
-                [moments.second],
+                active(direction.split_with_sizes(sizes)),
+                active(gradient.split_with_sizes(sizes)),
+                active(moments.first.split_with_sizes(sizes)),
+                active(moments.second.split_with_sizes(sizes)),
                 [],
-                [moments.steps],
+                active(moments.steps.unbind()),
                 fused=True,
                 found_inf=None if enabled is None else (~enabled).float(),
                 amsgrad=False,

@@ -188,7 +188,7 @@ def test_rate_and_decay_of_each_group(make):
     assert_same(decaying, plain.params[1] - 0.05 * decayed)
 
 
-@each()
+@each([variant for variant in VARIANTS if variant.name != "AdamLRSFN"])  # it keeps its moments
 @pytest.mark.parametrize("change", ["add", "freeze"])
 def test_changing_the_parameters_starts_afresh(make, change):
     problem, plain = Problem(), Problem()

@@ -92,3 +92,12 @@ def test_without_the_extension_auto_warns_once_and_a_named_backend_raises(make, 
             make(Problem().params, backend="cpp")
     finally:
         get_backend.cache_clear()
+
+
+@each(DEFAULTS)
+def test_a_parameter_with_no_gradient_does_not_decay(make):
+    problem, unused = Problem(), torch.ones(3, 4, dtype=torch.float64, requires_grad=True)
+    optimizer = make([*problem.params, unused], weight_decay=0.1)
+    for closure in (problem.loss, problem.backward_closure(optimizer)):
+        optimizer.step(closure)
+    assert (unused - 1).abs().max() < 1e-12

@@ -51,7 +51,8 @@ def test_the_kernel_is_adam_between_two_shrinks(backend, dtype, error):
         )
 
     moments = Moments(
-        *torch.zeros(2, sum(sizes), dtype=work, device=device), torch.zeros((), device=device)
+        *torch.zeros(2, sum(sizes), dtype=work, device=device),
+        torch.zeros(len(sizes), device=device),
     )
     first = second = 0
     for count in (1, 2, 3):
@@ -59,12 +60,51 @@ def test_the_kernel_is_adam_between_two_shrinks(backend, dtype, error):
         shrunk = shrink(gradient.double())
         first, second = 0.9 * first + 0.1 * shrunk, 0.99 * second + 0.01 * shrunk**2
         expected = -shrink(first / (1 - 0.9**count) / ((second / (1 - 0.99**count)).sqrt() + 1e-2))
-        backend.kernels.adam(gradient, moments, sizes, factors, (0.9, 0.99), 1e-2, None)
+        backend.kernels.adam(
+            gradient, moments, sizes, factors, frozenset(), (0.9, 0.99), 1e-2, None
+        )
         assert relative_error(gradient, expected) < error
 
     before, off = copy.deepcopy(moments), torch.tensor(False, device=device)
-    backend.kernels.adam(gradient.fill_(torch.nan), moments, sizes, factors, (0.9, 0.99), 1e-2, off)
+    gradient.fill_(torch.nan)
+    backend.kernels.adam(gradient, moments, sizes, factors, frozenset(), (0.9, 0.99), 1e-2, off)
     assert all(map(torch.equal, before, moments))
+
+
+@pytest.mark.parametrize("backend_name", ["cpp", "torch"])
+def test_rank_zero_is_adamw_while_heads_take_turns_freeze_and_join(backend_name):
+    def run(kind, **options):
+        torch.manual_seed(0)
+        body, *heads = (torch.nn.Linear(5, 5, dtype=F64) for _ in range(4))
+        params = [p for layer in (body, *heads) for p in layer.parameters()]
+        optimizer = kind(params[:6], lr=0.05, weight_decay=0.3, **options)
+        for step, x in enumerate(torch.randn(14, 8, 5, dtype=F64)):
+            if step == 5:
+                optimizer.add_param_group({"params": params[6:]})
+            body.requires_grad_(step < 10)
+
+            def closure(x=x, head=heads[step % (2 if step < 5 else 3)]):
+                optimizer.zero_grad()
+                head(body(x).tanh()).square().mean().backward()
+
+            optimizer.step(closure)
+        return torch.cat([p.detach().flatten() for p in params])
+
+    found = run(lrsfn.AdamLRSFN, rank=0, backend=backend_name)
+    assert relative_error(found, run(torch.optim.AdamW)) < 1e-12
+
+
+def test_freezing_keeps_the_other_layers_moments_and_estimates():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 3)), torch.randn(9, 8)
+    optimizer = lrsfn.AdamLRSFN(model.parameters())
+    for step in range(4):
+        model[0].requires_grad_(step < 3)
+        optimizer.step(lambda: model(x).square().mean())
+    assert optimizer.last_step.hessian_products == 2
+    state = optimizer.state_dict()["lrsfn"]["direction"]
+    assert state["steps"].tolist() == [4, 4]
+    # One refresh alone leaves squares that sum to at most 1.
+    assert state["preconditioner"]["roots"][0].square().sum() > 1.2
 
 
 def test_the_estimate_finds_the_stiff_inputs_of_an_indefinite_kronecker_product():

@@ -122,6 +122,10 @@ class Replicas:
         if evaluation.gradient is not None:
             done = averaged if evaluation.from_backward else set()
             _average_rest(evaluation.gradient, layout, done, group)
+            # Only DDP makes the ranks agree on which gradients are missing.
+            evaluation.unused = frozenset(
+                i for i in evaluation.unused if id(layout.params[i]) in done
+            )
         if evaluation.hessian is not None:
             evaluation.hessian = AveragedHessian(evaluation.hessian, layout, group)
 

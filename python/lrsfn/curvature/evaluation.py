@@ -37,6 +37,7 @@ class Evaluation:
     gradient: Tensor | None  # a fresh flat vector
     hessian: Hessian | None
     from_backward: bool = False  # the gradient is what the user's backward left in `.grad`
+    unused: frozenset[int] = frozenset()  # the parameters that got no gradient
 
 
 class Recording:
@@ -82,22 +83,23 @@ class Recording:
     def _finish(self, result: Any, gradient: bool) -> Evaluation:
         losses, seen = self._calls.losses, self._seen
         self._calls.losses, self._seen = [], Seen()
-        flat = hessian = None
+        slopes: Sequence[Tensor | None] = ()
         loss = _total(losses, result)
         if self.curvature:
             graph = GradientGraph(loss, self.layout, seen)
         if gradient and losses:
-            flat = _flat(self.layout, [p.grad for p in self.layout.params])
+            slopes = [p.grad for p in self.layout.params]
         elif gradient and self.curvature and not graph.hooks():
-            flat = _flat(self.layout, graph.gradients)
+            slopes = graph.gradients
         elif gradient and self.curvature:
             with backward_pass(Seen(recomputes=True), self.layout.device):
-                flat = _differentiate(loss, self.layout, keep_graph=True)
+                slopes = _differentiate(loss, self.layout, keep_graph=True)
         elif gradient:
-            flat = _differentiate(loss, self.layout)
-        if self.curvature:
-            hessian = DeferredHessian(graph)
-        return Evaluation(loss.detach(), _detached(result), flat, hessian, bool(losses))
+            slopes = _differentiate(loss, self.layout)
+        flat = _flat(self.layout, slopes) if gradient else None
+        hessian = DeferredHessian(graph) if self.curvature else None
+        unused = frozenset(index for index, slope in enumerate(slopes) if slope is None)
+        return Evaluation(loss.detach(), _detached(result), flat, hessian, bool(losses), unused)
 
 
 def evaluate(
@@ -156,7 +158,7 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
         with replay.again():
             return hessian_of(closure, layout)
 
-    builders, losses, flat = [], [], None
+    builders, losses, flat, unused = [], [], None, frozenset(range(len(layout.params)))
     for closure in closures:
         builders.append(functools.partial(build, closure, Replay()))
         with _without_gradients(layout), watch_norms:
@@ -164,10 +166,12 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
         if piece is None:
             raise ValueError("a closure in the list returned None; each must return its loss")
         losses.append(piece.loss)
+        unused &= piece.unused
         if piece.gradient is not None:
             flat = piece.gradient if flat is None else flat.add_(piece.gradient)
     loss = _total(losses, None)
-    return Evaluation(loss, loss, flat, PiecewiseHessian(builders, layout) if curvature else None)
+    hessian = PiecewiseHessian(builders, layout) if curvature else None
+    return Evaluation(loss, loss, flat, hessian, unused=unused)
 
 
 def _plain_gradient(closure: Closure, layout: Layout, replay: Replay) -> Tensor:
@@ -177,7 +181,7 @@ def _plain_gradient(closure: Closure, layout: Layout, replay: Replay) -> Tensor:
         with calls:
             result = closure()
         with silenced(parameter_hooks(layout.params)):
-            return _differentiate(_total(calls.losses, result), layout)
+            return _flat(layout, _differentiate(_total(calls.losses, result), layout))
 
 
 @contextmanager
@@ -192,14 +196,14 @@ def _without_gradients(layout: Layout) -> Iterator[None]:
             p.grad = slope
 
 
-def _differentiate(loss: Tensor, layout: Layout, keep_graph: bool = False) -> Tensor:
+def _differentiate(loss: Tensor, layout: Layout, keep_graph: bool = False) -> list[Tensor | None]:
     live = [p for p in layout.params if p.requires_grad]
     if not loss.requires_grad or not live:
         raise ValueError(DISCONNECTED)
     # Autocast would also lower the backward pass of what the closure kept in full precision.
     with no_autocast(layout.device):
         slopes = iter(torch.autograd.grad(loss, live, retain_graph=keep_graph, allow_unused=True))
-    return _flat(layout, [next(slopes) if p.requires_grad else None for p in layout.params])
+    return [next(slopes) if p.requires_grad else None for p in layout.params]
 
 
 def _flat(layout: Layout, slopes: Sequence[Tensor | None]) -> Tensor:

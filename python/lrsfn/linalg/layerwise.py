@@ -7,7 +7,7 @@ singular pairs of one or two products estimate A's dominant pairs, already witho
 """
 
 import math
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -34,6 +34,11 @@ class LayerwisePreconditioner:
         self._key = probe_key(seed, 0, layout.device)
         self.factors: list[Tensor | None] = [None] * len(layout.params)
         self.roots: list[Tensor | None] = [None] * len(layout.params)  # each |Λ| Vᵀ
+
+    def inherit(self, index: int, old: Self, place: int) -> None:
+        """Take over the estimate that `old` holds for the same parameter."""
+        if (root := old.roots[place]) is not None and root.shape[1] == self.widths.get(index):
+            self.roots[index] = root.to(self._key.device)
 
     def sample(self, operator: Operator) -> Tensor:
         """Products for `absorb`, from an operator in flat coordinates."""

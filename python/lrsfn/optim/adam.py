@@ -1,8 +1,9 @@
 """The optimizer for mini-batches."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import FRACTION, POSITIVE, Allowed, integer, one_of
@@ -29,8 +30,22 @@ class AdamDirection(Direction):
         super().__init__(layout, backend, options)
         self.preconditioner = LayerwisePreconditioner(layout, backend, options["seed"])
         self.first, self.second = self.zeros(), self.zeros()
-        self.steps = torch.zeros((), dtype=torch.float32, device=layout.device)
+        self.steps = torch.zeros(len(layout.params), dtype=torch.float32, device=layout.device)
         self.age = self.interval = 0
+
+    def inherit(self, old: Self) -> None:
+        """Each parameter's state is its own, as in AdamW. The next step refreshes."""
+        places = {p: index for index, p in enumerate(old.layout.params)}
+        theirs, ours = old._states(), self._states()
+        for index, p in enumerate(self.layout.params):
+            if (place := places.get(p)) is not None and old.layout.sizes[place] == p.numel():
+                for target, source in zip(ours[index], theirs[place], strict=True):
+                    target.copy_(source)
+                self.preconditioner.inherit(index, old.preconditioner, place)
+
+    def _states(self) -> list[tuple[Tensor, ...]]:
+        first, second = (moment.split(self.layout.sizes) for moment in (self.first, self.second))
+        return list(zip(first, second, self.steps, strict=True))
 
     def needs_curvature(self, options: Options) -> bool:
         return options["rank"] > 0 and self.age >= min(self.interval, options["refresh_every"])
@@ -43,7 +58,14 @@ class AdamDirection(Direction):
         betas, eps = step.options["betas"], step.options["eps"]
         direction, factors = point.gradient, self.preconditioner.factors
         self.backend.adam(
-            direction, moments, self.layout.sizes, factors, betas, eps, step.guard.enabled
+            direction,
+            moments,
+            self.layout.sizes,
+            factors,
+            step.unused,
+            betas,
+            eps,
+            step.guard.enabled,
         )
         return Combination.of(direction, norm(direction, self.backend))
 
@@ -92,19 +114,7 @@ class AdamLRSFN(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            rank=rank,
-            refresh_every=refresh_every,
-            basis_dtype=basis_dtype,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return AdamDirection, FixedLength

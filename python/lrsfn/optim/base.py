@@ -6,18 +6,18 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
 
 from lrsfn.arguments import NON_NEGATIVE, Allowed, integer, one_of
 from lrsfn.curvature import Evaluation, Layout
-from lrsfn.curvature.distributed import GroupOption, Replicas
+from lrsfn.curvature.distributed import Replicas
 from lrsfn.curvature.replay import is_capturing, watch_norms
 from lrsfn.optim import agreement, checkpoint
+from lrsfn.optim.iteration import iterate
 from lrsfn.optim.loop_checks import refusing_outside_gradients, refusing_scalers
 from lrsfn.optim.objective import NEEDS_CLOSURE, Closure, Objective
 from lrsfn.optim.parts import Direction, Length, Options, Step
 from lrsfn.optim.recorder import HessianBatches, Recorder
-from lrsfn.optim.status import Guard, Halt, Monitor, Status, StepRecord
+from lrsfn.optim.status import Guard, Monitor, StepRecord
 from lrsfn.optim.weights import Weights
 from lrsfn_kernels.dispatch import BACKEND_NAMES, get_backend
 
@@ -39,11 +39,13 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     allowed: ClassVar[dict[str, Allowed]] = {}
 
-    def __init__(self, params: ParamsT, process_group: GroupOption = None, **options: Any) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are the `locals()` of a subclass's constructor."""
+        options = {name: arguments[name] for name in _PER_GROUP | self.allowed | _COMMON}
         if options["seed"] is None:
             options["seed"] = torch.initial_seed()
-        self._replicas = Replicas(process_group)
-        super().__init__(params, options)
+        self._replicas = Replicas(arguments["process_group"])
+        super().__init__(arguments["params"], options)
         self._reset()
         self._trained()
 
@@ -103,17 +105,18 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         )
 
     def _current_parts(self) -> Parts:
-        """The state starts afresh when the trained parameters change, as the Hessian has."""
-        trained, options = self._trained(), self.param_groups[0]
-        params, parts = [p for p, _ in trained], self._parts
+        """Curvature starts afresh when the trained parameters change, as the Hessian has."""
+        params, options = [p for p, _ in self._trained()], self.param_groups[0]
+        old = parts = self._parts
         if parts is None or parts.problem != self._problem(params, options):
             parts, self._ranks_agree = self._build(params, options), False
+            if old is not None:
+                parts.direction.inherit(old.direction)
         elif parts.place != _place(params, options):
             old, parts = parts, self._build(params, options)
             parts.direction.load_state_dict(old.direction.state_dict())
             parts.length.load_state_dict(old.length.state_dict())
         self._parts = parts
-        parts.weights.read_groups([group for _, group in trained])
         return parts
 
     @contextmanager
@@ -174,10 +177,12 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         assert self._parts is not None
         *_, weights, direction, length = self._parts
         guard = Guard(deferred=_defers_checks(weights.layout.device) and not length.searches)
-        step = Step(self.param_groups[0], objective, weights, guard)
+        unused = frozenset() if first is None else first.unused
+        weights.read_groups([group for _, group in self._trained()], unused)
+        step = Step(self.param_groups[0], objective, weights, guard, unused)
         # Each trial of a search watches these layers, and starting to watch is the dear part.
         with torch.no_grad(), watch_norms if length.searches else nullcontext():
-            size, iterations = _iterate(step, first, direction, length)
+            size, iterations = iterate(step, first, direction, length)
         # An autocast block around the loop would go on using its casts of the old weights.
         torch.clear_autocast_cache()
         eigenvalues, damping = direction.spectrum()
@@ -279,37 +284,3 @@ def _check_capture(parts: Parts, options: Options) -> None:
 
 def _defers_checks(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def _iterate(
-    step: Step, first: Evaluation | None, direction: Direction, length: Length
-) -> tuple[float | Tensor, int]:
-    """Returns the last step size and the number of moves; the guard gets the reason for a halt."""
-    size: float | Tensor = 0.0
-    moves, whole = 0, True  # whether the direction's state is between two changes
-    try:
-        if first is None:
-            raise Halt(Status.SKIPPED)
-        point = step.checked(first)
-        while moves < step.options.get("max_iter", 1):
-            try:
-                whole = False
-                proposal = direction.propose(step, point)
-                whole = True
-                move = length.move(step, point, proposal)
-            except Halt as halt:
-                if direction.recover(step, halt.status):
-                    continue
-                raise
-            whole = False
-            direction.accept(step, point, move)
-            size, moves, point = move.size, moves + 1, move.arrival or point
-    except Halt as halt:
-        step.guard.status = halt.status
-    except BaseException:
-        if not whole:
-            direction.interrupted()
-        raise
-    if moves and length.searches:
-        step.weights.decay()
-    return size, moves

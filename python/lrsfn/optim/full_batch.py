@@ -199,18 +199,7 @@ class FullBatchLRSFN(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            max_iter=max_iter,
-            history_size=history_size,
-            rank=rank,
-            refresh_every=refresh_every,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return SecantDirection, Wolfe

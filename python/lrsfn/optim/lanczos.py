@@ -71,16 +71,7 @@ class CurvatureScaledGD(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            lanczos_steps=lanczos_steps,
-            search=search,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return ScaledGradient, LENGTHS[options["search"]]
@@ -107,17 +98,7 @@ class LanczosSFN(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            rank=rank,
-            damping=damping,
-            search=search,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return KrylovDirection, LENGTHS[options["search"]]

@@ -149,22 +149,7 @@ class LRSFN(CurvatureOptimizer):
                 "shard_basis=True needs the ranks to divide the basis among; pass "
                 "process_group=torch.distributed.group.WORLD as well"
             )
-        super().__init__(
-            params,
-            lr=lr,
-            rank=rank,
-            damping=damping,
-            refresh_every=refresh_every,
-            momentum=momentum,
-            safeguard=safeguard,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-            step_control=step_control,
-            rank_tolerance=rank_tolerance,
-            warmup_steps=warmup_steps,
-        )
+        super().__init__(locals())
         self._shard_basis = shard_basis
         check_rank(rank, sum(p.numel() for p, _ in self._trained()))
 

@@ -93,16 +93,7 @@ class Newton(_DenseOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            damping=damping,
-            search=search,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return NewtonDirection, LENGTHS[options["search"]]
@@ -123,16 +114,7 @@ class SaddleFreeNewton(_DenseOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            damping=damping,
-            search=search,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return AbsoluteDirection, LENGTHS[options["search"]]

@@ -187,21 +187,7 @@ class NewtonCG(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            cg_steps=cg_steps,
-            forcing=forcing,
-            damping=damping,
-            search=search,
-            layer_rank=layer_rank,
-            rank=rank,
-            refresh_every=refresh_every,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return ConjugateDirection, _LENGTHS[options["search"]]

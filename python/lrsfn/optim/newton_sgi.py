@@ -75,18 +75,7 @@ class NewtonSGI(CurvatureOptimizer):
         backend: str = "auto",
         process_group: GroupOption = None,
     ) -> None:
-        super().__init__(
-            params,
-            lr=lr,
-            inner_steps=inner_steps,
-            inner_lr=inner_lr,
-            damping=damping,
-            search=search,
-            weight_decay=weight_decay,
-            seed=seed,
-            backend=backend,
-            process_group=process_group,
-        )
+        super().__init__(locals())
 
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         return IteratedDirection, LENGTHS[options["search"]]

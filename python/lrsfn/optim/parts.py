@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Step:
     objective: Objective
     weights: Weights
     guard: Guard
+    unused: frozenset[int]  # the parameters that got no gradient
     hessian_products: int = 0
 
     def dot(self, left: Tensor, right: Tensor) -> Tensor:
@@ -98,6 +99,9 @@ class Part:
 
 class Direction(Part):
     """Chooses where to go."""
+
+    def inherit(self, old: Self) -> None:
+        """Parameters have been frozen or added. Keep what still holds for the others."""
 
     def needs_curvature(self, options: Options) -> bool:
         """Whether the next `propose` will ask for the Hessian."""
