@@ -7,6 +7,7 @@ is redirected while any thread watches; other threads pass straight through.
 
 import threading
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -34,7 +35,9 @@ class BackwardCalls:
         _redirect.__exit__()
 
     def add(self, tensors: Sequence[Tensor], weights: Sequence[Tensor | None]) -> None:
-        with torch.set_grad_enabled(self.keep_graphs):
+        if not self.keep_graphs:
+            tensors = [tensor.detach() for tensor in tensors]
+        with torch.enable_grad() if self.keep_graphs else nullcontext():
             for tensor, weight in zip(tensors, weights, strict=True):
                 self.losses.append((tensor if weight is None else tensor * weight.detach()).sum())
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -85,12 +85,12 @@ class Replicas:
             return False
         return dist.get_world_size(self._group) > 1
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> AbstractContextManager[None]:
         """For the user code whose evaluation goes to `average`."""
-        if not _initialised():
-            yield
-            return
+        return self._watching() if _initialised() else nullcontext()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
         _watchers.append(self._seen)
         try:
             with _redirect():

@@ -28,7 +28,9 @@ class Layout:
             # One call into torch, as this runs at every trial of a line search.
             flat = torch._utils._flatten_dense_tensors(tensors)
             flat = flat.detach() if flat.requires_grad else flat
-            return flat.to(self.dtype, copy=len(tensors) == 1)
+            if flat.dtype != self.dtype:
+                return flat.to(self.dtype)
+            return flat if len(tensors) > 1 else flat.clone()
         if out is None:
             out = torch.empty(self.size, dtype=self.dtype, device=self.device)
         with torch.no_grad():

@@ -2,8 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +11,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from lrsfn.curvature.redirect import Redirect
 
+RandomState = tuple[Tensor, Tensor | None]
+
 
 class Replay:
     """Create it before a step's first closure call, and wrap each later one in `again()`."""
@@ -19,16 +20,9 @@ class Replay:
     def __init__(self) -> None:
         self._random = _random_state()
 
-    @contextmanager
-    def again(self) -> Iterator[None]:
+    def again(self) -> AbstractContextManager[None]:
         """Repeat the first call's random numbers, and leave BatchNorm statistics where they are."""
-        current = _random_state()
-        _set_random_state(self._random)
-        try:
-            with frozen_statistics():
-                yield
-        finally:
-            _set_random_state(current)
+        return frozen_statistics(self._random)
 
 
 def is_capturing() -> bool:
@@ -36,13 +30,13 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _random_state() -> tuple[Tensor, Tensor | None]:
+def _random_state() -> RandomState:
     # A CUDA graph being captured owns its generator, and refuses to show its state.
     on_gpu = torch.cuda.is_initialized() and not is_capturing()
     return torch.get_rng_state(), torch.cuda.get_rng_state() if on_gpu else None
 
 
-def _set_random_state(state: tuple[Tensor, Tensor | None]) -> None:
+def _set_random_state(state: RandomState) -> None:
     torch.set_rng_state(state[0])
     if state[1] is not None:
         torch.cuda.set_rng_state(state[1])
@@ -80,18 +74,31 @@ def _watched_call(module: _NormBase, *args: Any, **kwargs: Any) -> Any:
 watch_norms = Redirect(_NormBase, "__call__", _watched_call)
 
 
-@contextmanager
-def frozen_statistics() -> Iterator[None]:
-    """Undo, on leaving, whatever the block did to running statistics."""
-    scope: dict[int, tuple[Tensor, Tensor]] = {}
-    for module in _norms.known:
-        _save(module, scope)
-    _norms.scopes.append(scope)
-    try:
-        with watch_norms:
-            yield
-    finally:
+class frozen_statistics:
+    """Undoes, on leaving, whatever the block did to running statistics.
+
+    Given a `random` state, the block starts from that, and its draws are undone too. This is a
+    class because a generator would cost a small problem a twentieth of each line search.
+    """
+
+    def __init__(self, random: RandomState | None = None) -> None:
+        self._random = random
+
+    def __enter__(self) -> None:
+        self._scope: dict[int, tuple[Tensor, Tensor]] = {}
+        for module in _norms.known or ():
+            _save(module, self._scope)
+        _norms.scopes.append(self._scope)
+        watch_norms.__enter__()
+        if self._random is not None:
+            self._outer = _random_state()
+            _set_random_state(self._random)
+
+    def __exit__(self, *error: object) -> None:
+        watch_norms.__exit__()
         _norms.scopes.pop()
-        for buffer, saved in scope.values():
+        for buffer, saved in self._scope.values():
             # Live graphs have saved these buffers, and would object to a new version.
             buffer.data.copy_(saved)
+        if self._random is not None:
+            _set_random_state(self._outer)

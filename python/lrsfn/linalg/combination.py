@@ -16,6 +16,11 @@ def constant(values: tuple[float, ...], device: torch.device) -> Tensor:
     return small_tensor(values, device)
 
 
+@functools.lru_cache
+def _no_rows(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, length, dtype=dtype, device=device)
+
+
 def norm(vector: Tensor, backend: Backend) -> Tensor:
     """In float64, and the same at any thread count."""
     row = vector[None]
@@ -35,7 +40,13 @@ class Combination:
 
     @classmethod
     def of(cls, vector: Tensor, bound: Tensor | None = None) -> "Combination":
-        return cls(vector.expand(0, -1), constant((1.0,), vector.device), vector, None, bound)
+        return cls(
+            _no_rows(vector.numel(), vector.dtype, vector.device),
+            constant((1.0,), vector.device),
+            vector,
+            None,
+            bound,
+        )
 
     def dense(self, backend: Backend) -> Tensor:
         """It may be `vector` itself."""

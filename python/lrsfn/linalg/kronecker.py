@@ -97,9 +97,14 @@ class _Group:
         self.sides = [_Side(shape, axis, like) for axis in ((-2, -1) if shape[2] > 1 else (-2,))]
 
     def reset(self) -> None:
-        self.gain = self._like.new_ones(self.shape[0], 1, 1)  # c², for each matrix
         for side in self.sides:
             side.hold(side.identity.repeat(self.shape[0], 1, 1))
+        self.hold(self._like.new_ones(self.shape[0], 1, 1))
+
+    def hold(self, gain: Tensor) -> None:
+        self.gain = gain  # c², for each matrix
+        if len(self.sides) == 1:
+            self.diagonal = (self.sides[0].square * gain).view(-1)  # of P
 
     def apply_(self, name: Map, stack: Tensor) -> None:
         product = stack
@@ -174,6 +179,8 @@ class KroneckerMetric:
         """The named map of flat vectors (..., d). The result may be `vectors` itself."""
         if self.fits == 0:
             return vectors
+        if name == "P" and not self.matrix_share:
+            return vectors * self._groups[0].diagonal
         staging = self._for_one_vector if vectors.ndim == 1 else self._stage(vectors.shape[:-1])
         self._gather(vectors, staging.flat)
         with no_autocast(vectors.device):
@@ -199,7 +206,7 @@ class KroneckerMetric:
             wanted = [group.fit(stack, rates) for group, stack in groups]
         stiffest = torch.cat(wanted).max()
         for group, stiffness in zip(self._groups, wanted, strict=True):
-            group.gain = group.stiffness() / stiffness.div_(stiffest).add_(FLATTEST)
+            group.hold(group.stiffness() / stiffness.div_(stiffest).add_(FLATTEST))
         self.fits += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,7 +216,7 @@ class KroneckerMetric:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.fits = state["fits"]
         for group, roots, gain in zip(self._groups, state["roots"], state["gains"], strict=True):
-            group.gain = gain.to(self._like, copy=True)
             with no_autocast(self._like.device):
                 for side, root in zip(group.sides, roots, strict=True):
                     side.hold(root.to(self._like, copy=True))
+            group.hold(gain.to(self._like, copy=True))
