@@ -4,7 +4,7 @@ import argparse
 import json
 import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,11 @@ def _start_worker(warm_up: Callable[[], None]) -> None:
 
 def run_all(
     work: Callable[[Any], Any], jobs: Iterable[Any], workers: int, warm_up: Callable[[], None]
-) -> list[Any]:
+) -> Iterator[Any]:
     """Each job on one thread, after a warm-up that pays for lazy imports."""
     jobs = list(jobs)
     with multiprocessing.get_context("spawn").Pool(workers, _start_worker, (warm_up,)) as pool:
-        return list(tqdm(pool.imap(work, jobs), total=len(jobs)))
+        yield from tqdm(pool.imap(work, jobs), total=len(jobs))
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -59,11 +59,14 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def merge_into(path: Path, entries: Iterable[tuple[str, Any]]) -> None:
-    """One entry a line, so that a partial run replaces only its own."""
-    merged = sorted((read(path) | dict(entries)).items())
+    """One entry a line. A partial or interrupted run replaces only those that it has finished."""
+    merged = read(path)
     path.parent.mkdir(exist_ok=True)
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in merged)
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    try:
+        merged.update(entries)
+    finally:
+        lines = (f"{json.dumps(key)}: {json.dumps(merged[key])}" for key in sorted(merged))
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def parse(description: str | None, problems: Iterable[str], methods: Iterable[str]) -> Any:
