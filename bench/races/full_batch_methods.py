@@ -33,7 +33,14 @@ def _with_backward(problem: Problem, optimizer: torch.optim.Optimizer) -> Callab
 
 def _line_searching(problem: Problem, report: Report, optimizer: Any) -> None:
     """Both optimizers get the same closure. One that has stopped moving is not kept waiting."""
-    closure, before = _with_backward(problem, optimizer), parameters_to_vector(problem.params)
+    evaluate, before = _with_backward(problem, optimizer), parameters_to_vector(problem.params)
+
+    def closure() -> Tensor:
+        # As for the other methods, each loss counts when it is computed. What a step returns is
+        # twenty iterations old.
+        report((loss := evaluate()).item())
+        return loss
+
     while True:
         loss = optimizer.step(closure).item()
         after = parameters_to_vector(problem.params)

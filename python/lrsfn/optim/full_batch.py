@@ -18,7 +18,7 @@ from lrsfn.linalg.wrappers import CongruentOperator, KeptProducts
 from lrsfn.optim.base import CurvatureOptimizer
 from lrsfn.optim.fixed_lengths import trusted_radius
 from lrsfn.optim.parts import Direction, Length, Move, Options, Point, Step
-from lrsfn.optim.refresh_schedule import RefreshSchedule
+from lrsfn.optim.refresh_schedule import LONGEST, RefreshSchedule
 from lrsfn.optim.searches import Wolfe
 from lrsfn.optim.sketched import SketchedDirection
 from lrsfn.optim.status import Halt, Status
@@ -26,7 +26,8 @@ from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 
 # The default history has about this many numbers in its steps, within these numbers of pairs.
 HISTORY_ELEMENTS, SHORTEST_HISTORY, LONGEST_HISTORY = 1_000_000, 16, 128
-# Where weight matrices give the metric most of the work, older pairs only mislead.
+# Where weight matrices give the metric most of the work, older pairs only mislead, and
+# sketches start out as rare as they can be.
 LONGEST_HISTORY_FOR_MATRICES = 50
 # Iterations between fits of the metric, at first and at most, and the ages of the pairs it sees.
 FIRST_FIT, LONGEST_FIT, FITTED_AGES = 5, 15, range(0, 12, 4)
@@ -35,11 +36,6 @@ FOLLOWING, LONGEST_FOLLOWED = 0.5, 4.0
 # Iterations with no new lowest loss or gradient, after which a run has stalled.
 PATIENCE = 50
 _STALLS = (Status.CONVERGED, Status.LINE_SEARCH_FAILED, Status.NON_FINITE_STEP)
-
-
-def _default_history(size: int, metric: KroneckerMetric) -> int:
-    longest = LONGEST_HISTORY_FOR_MATRICES if metric.matrix_share > 0.5 else LONGEST_HISTORY
-    return max(SHORTEST_HISTORY, min(HISTORY_ELEMENTS // size, size, longest))
 
 
 class SecantDirection(SketchedDirection):
@@ -52,9 +48,14 @@ class SecantDirection(SketchedDirection):
 
     def __init__(self, layout: Layout, backend: Backend, options: Options) -> None:
         super().__init__(layout, backend, options)
-        self.metric, self.schedule = KroneckerMetric(layout), RefreshSchedule()
+        self.metric = KroneckerMetric(layout)
+        mostly_matrices = self.metric.matrix_share > 0.5
+        self.schedule = RefreshSchedule(spacing=LONGEST) if mostly_matrices else RefreshSchedule()
         if (pairs := options["history_size"]) == "auto":
-            pairs = _default_history(layout.size, self.metric)
+            longest = LONGEST_HISTORY_FOR_MATRICES if mostly_matrices else LONGEST_HISTORY
+            pairs = max(
+                SHORTEST_HISTORY, min(HISTORY_ELEMENTS // layout.size, layout.size, longest)
+            )
         self.history = SecantHistory(pairs, layout.size, layout.dtype, layout.device, backend)
         self.size, self.unfitted = 1.0, 0  # B₀ = size · P, and the steps since P was fitted
         self.started = False
