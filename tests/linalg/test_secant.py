@@ -33,8 +33,9 @@ def fitted(shapes, hessian, fits):
     return metric
 
 
-def test_the_maps_of_the_metric_agree():
-    shapes = [(4, 3), (4,), (2, 2, 3), (), (4, 3), (1, 5), (40, 2), (0, 3), (2, 40)]
+@pytest.mark.parametrize("bias", [4, 300], ids=["dense column", "diagonal column"])
+def test_the_maps_of_the_metric_agree(bias):
+    shapes = [(4, 3), (bias,), (2, 2, 3), (), (4, 3), (1, 5), (40, 2), (0, 3), (2, 40)]
     size = sum(torch.Size(shape).numel() for shape in shapes)
     metric = fitted(shapes, torch.logspace(0, -3, size, dtype=F64).diag(), 15)
     identity = torch.eye(size, dtype=F64)

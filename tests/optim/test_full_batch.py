@@ -133,6 +133,15 @@ def test_a_float32_network_at_any_scale_of_the_loss(scale):
     assert loss() < 1e-7 * scale
 
 
+@pytest.mark.parametrize("size", [200, 300], ids=["dense factor", "diagonal factor"])
+def test_unknowns_in_very_different_units(size):
+    units = torch.logspace(0, -5, size)
+    matrix, best = torch.randn(2 * size, size) * units / size**0.5, torch.randn(size) / units
+    w = torch.zeros(size)
+    minimise(w, lambda w: (matrix @ (w - best)).cosh().log().mean(), steps=60)
+    assert ((w - best) * units).abs().max() < 1e-3
+
+
 def test_a_fitted_metric_resumes_bit_for_bit_and_ignores_autocast():
     (model, loss), (twin, twin_loss) = network_fit(torch.float32), network_fit(torch.float32)
     optimizer, resumed = (lrsfn.FullBatchLRSFN(m.parameters(), max_iter=37) for m in (model, twin))

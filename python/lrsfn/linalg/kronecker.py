@@ -18,6 +18,9 @@ from lrsfn_kernels.blocks import no_autocast, small_tensor
 
 # A longer side gets a diagonal factor, as does one whose matrix has too few vectors to fit it.
 LONGEST_DENSE, MOST_ELONGATED = 512, 16
+# All vectors form one column, whose factor is dense up to this length: in a small model it is all
+# there is. Its off-diagonal entries are fitted at this share of the rate.
+LONGEST_COLUMN, COLUMN_COUPLING = 256, 0.25
 # A fit's weight on the new y. More lowers a wide network's loss sooner, but it then fits its
 # training points alone. The weight on s is less, as steps follow the metric and feed back into it.
 CHANGE_RATE, STEP_RATE = 0.22, 0.07
@@ -44,7 +47,8 @@ class _Side:
 
     def __init__(self, shape: tuple[int, int, int], axis: int, like: Tensor) -> None:
         self.axis, self.size, vectors = axis, shape[axis], shape[-3 - axis]
-        self.dense = vectors > 1 and self.size <= min(LONGEST_DENSE, MOST_ELONGATED * vectors)
+        longest = min(LONGEST_DENSE, MOST_ELONGATED * vectors) if vectors > 1 else LONGEST_COLUMN
+        self.dense = self.size <= longest
         if self.dense:
             self.identity = torch.eye(self.size, dtype=like.dtype, device=like.device)
         else:
@@ -78,10 +82,16 @@ class _Side:
             of_changes.addcmul_(root, root, value=FLATTEST)
             return self.hold(root.mul_(of_steps.div_(of_changes).sqrt_()))
         vectors = (samples if self.axis == -2 else samples.mT).movedim(1, 3).flatten(3)
-        spread = self.identity.lerp((vectors @ vectors.mT).div_(vectors.shape[3]), rates)
+        spread = (vectors @ vectors.mT).div_(vectors.shape[3])
+        if samples.shape[-1] == 1:
+            # A few vectors show a few directions, but the scale of every coordinate.
+            spread.mul_(COLUMN_COUPLING).diagonal(0, -2, -1).div_(COLUMN_COUPLING)
+        spread = self.identity.lerp(spread, rates)
         of_changes, of_steps = spread
-        # This bounds the condition number, so that P is positive definite after rounding.
-        of_changes.baddbmm_(root.mT, root, alpha=torch.finfo(root.dtype).eps * self.size)
+        # This keeps P positive definite after rounding, at any scale of its rows.
+        curvatures = self.inverse.square().sum(1, keepdim=True).div_(self.stiffness)
+        ridge = curvatures.mul_(torch.finfo(root.dtype).eps * self.size).add_(FLATTEST)
+        of_changes.baddbmm_(root.mT * ridge, root)
         # Reversing the order turns a lower Cholesky factor into an upper one.
         of_steps.copy_(of_steps.flip(1, 2))
         of_changes, of_steps = torch.linalg.cholesky_ex(spread).L
@@ -103,8 +113,8 @@ class _Group:
 
     def hold(self, gain: Tensor) -> None:
         self.gain = gain  # c², for each matrix
-        if len(self.sides) == 1:
-            self.diagonal = (self.sides[0].square * gain).view(-1)  # of P
+        is_diagonal = len(self.sides) == 1 and not self.sides[0].dense
+        self.diagonal = (self.sides[0].square * gain).view(-1) if is_diagonal else None  # of P
 
     def apply_(self, name: Map, stack: Tensor) -> None:
         product = stack
@@ -179,7 +189,7 @@ class KroneckerMetric:
         """The named map of flat vectors (..., d). The result may be `vectors` itself."""
         if self.fits == 0:
             return vectors
-        if name == "P" and not self.matrix_share:
+        if name == "P" and len(self._groups) == 1 and self._groups[0].diagonal is not None:
             return vectors * self._groups[0].diagonal
         staging = self._for_one_vector if vectors.ndim == 1 else self._stage(vectors.shape[:-1])
         self._gather(vectors, staging.flat)
