@@ -3,6 +3,8 @@
 Work is counted in multiply-adds of a wide matrix product.
 """
 
+import functools
+
 import torch
 
 # What an operator is expected to be asked for, when that is not known: a sketch of rank 40.
@@ -21,6 +23,20 @@ LOOPED_ELEMENTS = 1 << 14
 LOOPED_CONVOLUTION = 1 << 22
 # oneDNN's matrix product is up to twice as fast as BLAS, but takes 10 µs to start.
 SMALLEST_ONEDNN = 1 << 20
+
+
+@functools.cache
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it is there, and faster than BLAS."""
+    fast = (
+        torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+    return fast and device.type == "cpu" and dtype == torch.float32
+
+
+def batched_equivalent(products: int, device: torch.device, dtype: torch.dtype) -> int:
+    """Products that come one at a time share nothing, so on BLAS a trace saves them little."""
+    return products // 8 if device.type == "cpu" and not has_onednn(device, dtype) else products
 
 
 def working_elements(device: torch.device) -> int:

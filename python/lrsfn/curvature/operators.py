@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lrsfn.curvature import costs
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.graph import REMEDY
 from lrsfn.curvature.layout import Layout
@@ -30,6 +31,10 @@ class Operator:
 
     def expect(self, products: int, compact: bool = False) -> None:
         """Prepare for so many products. With `compact`, this may change the coordinates."""
+
+    def expect_series(self, products: int, compact: bool = False) -> None:
+        """The same, for products that each depend on the last."""
+        self.expect(costs.batched_equivalent(products, self.device, self.dtype), compact)
 
     def chunk_rows(self, rank: int) -> int:
         """How many of `rank` rows are worth multiplying at once."""

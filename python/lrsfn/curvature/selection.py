@@ -33,7 +33,8 @@ class DeferredHessian(Hessian):
         return self._inner.chunk_rows(rank)
 
     def multiply(self, rows: Tensor, out: Tensor) -> None:
-        self.expect(len(rows))
+        if len(rows) > 1:
+            self.expect(len(rows))
         self._made += len(rows)
         self._inner.multiply(rows, out)
 

@@ -36,7 +36,7 @@ def conjugate_gradients(
     boundary √(pᵀMp) = `radius`, or at negative curvature. There it follows the direction to the
     boundary, or with no boundary as far as the curvature's magnitude says.
     """
-    operator.expect(limit)
+    operator.expect_series(limit)
     # With a unit right-hand side, the squares stay in range at any scale of the loss.
     norm = math.sqrt(backend.dot(gradient, gradient)) or 1.0
     residual, radius = gradient / -norm, radius / norm

@@ -22,7 +22,7 @@ def lanczos(
     vectors are held, and only T's extreme eigenvalues can be trusted.
     """
     steps = min(steps, operator.size)
-    operator.expect(steps)
+    operator.expect_series(steps)
     rows = start.new_empty(2, len(start)) if basis is None else basis
     subtract, rounding = constant((1.0, -1.0), start.device)[None], torch.finfo(start.dtype).eps
     residual, length = start.clone(), math.sqrt(backend.dot(start, start)) or 1.0

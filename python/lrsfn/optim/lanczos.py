@@ -23,7 +23,7 @@ class ScaledGradient(SolvedDirection):
         key = probe_key(step.options["seed"], 0, self.layout.device)
         steps, operator = step.options["lanczos_steps"], step.objective.hessian()
         # Compact coordinates will do, as the gradient never meets the operator.
-        operator.expect(steps, compact=True)
+        operator.expect_series(steps, compact=True)
         values = extreme_eigenvalues(operator, steps, self.backend, key)
         step.hessian_products += len(values)
         step.guard.require_finite(values[0], Status.NON_FINITE_CURVATURE)

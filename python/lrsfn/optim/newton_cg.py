@@ -102,7 +102,7 @@ class ConjugateDirection(SolvedDirection, SketchedDirection):
         if not (options["layer_rank"] and self.layers.widths):
             return None
         if self.age >= options["refresh_every"] or all(f is None for f in self.layers.factors):
-            operator.expect(options["cg_steps"])
+            operator.expect_series(options["cg_steps"])
             refresh_layers(step, self.layers, operator, options["layer_rank"], self.layout.dtype)
             self.age = 0
         return self.layers.solve

@@ -98,15 +98,9 @@ def _dense(matrix: Tensor) -> Tensor:
     return matrix if matrix.T.is_contiguous() else matrix.contiguous()
 
 
-@functools.cache
-def _has_onednn() -> bool:
-    capability = torch.backends.cpu.get_cpu_capability()
-    return torch.backends.mkldnn.is_available() and capability == "AVX512"
-
-
 def _suits_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
     large = rows * inner * columns >= costs.SMALLEST_ONEDNN and min(inner, columns) >= 8
-    return large and like.is_cpu and like.dtype == torch.float32 and _has_onednn()
+    return large and costs.has_onednn(like.device, like.dtype)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
