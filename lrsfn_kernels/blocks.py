@@ -41,8 +41,6 @@ def small_tensor(
     """Host numbers on `device`, without waiting for the work already queued there."""
     # NumPy converts a short list several times sooner than torch.tensor does.
     host = torch.from_numpy(np.array(values, _NUMPY_TYPES[dtype]))
-    if device.type == "cpu":
-        return host
     return (
         host.pin_memory().to(device, non_blocking=True)
         if device.type == "cuda"

@@ -101,3 +101,17 @@ def test_a_parameter_with_no_gradient_does_not_decay(make):
     for closure in (problem.loss, problem.backward_closure(optimizer)):
         optimizer.step(closure)
     assert (unused - 1).abs().max() < 1e-12
+
+
+def test_a_closure_that_freezes_a_layer_after_backward_still_steps():
+    problem, make = Problem(), DEFAULTS[0]
+    optimizer = make(problem.params)
+    for last in (False, True):
+
+        def closure(last=last):
+            loss = problem.backward_closure(optimizer)()
+            problem.model[0].requires_grad_(not last)
+            return loss
+
+        optimizer.step(closure)
+    assert_same(problem.weights, trained(make, steps=2))

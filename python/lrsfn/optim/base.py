@@ -106,8 +106,9 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def _current_parts(self) -> Parts:
         """Curvature starts afresh when the trained parameters change, as the Hessian has."""
-        params, options = [p for p, _ in self._trained()], self.param_groups[0]
-        old = parts = self._parts
+        trained, options = self._trained(), self.param_groups[0]
+        params, old = [p for p, _ in trained], self._parts
+        parts = old
         if parts is None or parts.problem != self._problem(params, options):
             parts, self._ranks_agree = self._build(params, options), False
             if old is not None:
@@ -117,6 +118,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             parts.direction.load_state_dict(old.direction.state_dict())
             parts.length.load_state_dict(old.length.state_dict())
         self._parts = parts
+        parts.weights.groups = [group for _, group in trained]
         return parts
 
     @contextmanager
@@ -178,7 +180,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         *_, weights, direction, length = self._parts
         guard = Guard(deferred=_defers_checks(weights.layout.device) and not length.searches)
         unused = frozenset() if first is None else first.unused
-        weights.read_groups([group for _, group in self._trained()], unused)
+        weights.read_groups(unused)
         step = Step(self.param_groups[0], objective, weights, guard, unused)
         # Each trial of a search watches these layers, and starting to watch is the dear part.
         with torch.no_grad(), watch_norms if length.searches else nullcontext():

@@ -17,15 +17,18 @@ from lrsfn_kernels.blocks import small_tensor
 class Weights:
     def __init__(self, layout: Layout, backend: Backend) -> None:
         self.layout, self.backend = layout, backend
+        self.groups: list[dict[str, Any]] = []  # one for each parameter
         self._pairs: list[tuple[float, float]] = []
         self._overwrite = constant((0.0, 1.0), layout.device).repeat(len(layout.params), 1)
 
-    def read_groups(self, groups: list[dict[str, Any]], unused: frozenset[int]) -> None:
+    def read_groups(self, unused: frozenset[int]) -> None:
         """Take this step's rates from each parameter's group. `lr` becomes the largest.
 
         As in torch, a parameter that got no gradient does not decay.
         """
-        pairs = [(1 - float(g["lr"]) * float(g["weight_decay"]), float(g["lr"])) for g in groups]
+        pairs = [
+            (1 - float(g["lr"]) * float(g["weight_decay"]), float(g["lr"])) for g in self.groups
+        ]
         for index in unused:
             pairs[index] = 1.0, pairs[index][1]
         if pairs == self._pairs:
