@@ -35,6 +35,18 @@ def empty_block(rows: int, length: int, dtype: torch.dtype, device: torch.device
         ) from None
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Kernels need whole elements at their own addresses. A mapped file's tensors may not be."""
+    return tensor.data_ptr() % tensor.itemsize == 0
+
+
+def packed(tensor: Tensor) -> Tensor:
+    """`tensor` if it is contiguous and aligned, and otherwise a copy that is."""
+    if is_aligned(tensor):
+        return tensor.contiguous()
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def small_tensor(
     values: float | Sequence[object], device: torch.device, dtype: torch.dtype = torch.float64
 ) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lrsfn_kernels.backends.interface import BLOCK_DTYPES, MAX_RANK, arithmetic_dtype
 from lrsfn_kernels.block_qr import orthonormalize_rows
+from lrsfn_kernels.blocks import is_aligned, packed
 from lrsfn_kernels.dispatch import get_backend
 
 _FLOAT_DTYPES = (torch.float16, *BLOCK_DTYPES)
@@ -26,8 +27,10 @@ def _check(name: str, tensor: object, dimensions: int, dtypes: tuple[torch.dtype
         )
 
 
-def _has_block_layout(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or (tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1])
+def _as_block(tensor: Tensor) -> Tensor:
+    """`tensor` if the kernels can take its rows where they lie, and otherwise a copy."""
+    has_rows = tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
+    return tensor if has_rows and is_aligned(tensor) else packed(tensor)
 
 
 def orthonormalize(block: Tensor, *, backend: str = "auto") -> Tensor:
@@ -40,7 +43,7 @@ def orthonormalize(block: Tensor, *, backend: str = "auto") -> Tensor:
         raise ValueError("block requires grad but is overwritten; pass block.detach().clone()")
     kernels = get_backend(backend, block.device)
     if block.numel() > 0:
-        rows = block if _has_block_layout(block) else block.contiguous()
+        rows = _as_block(block)
         orthonormalize_rows(rows, kernels)
         if rows is not block:
             block.copy_(rows)
@@ -54,7 +57,7 @@ def eigh(small: Tensor, *, backend: str = "auto") -> tuple[Tensor, Tensor]:
     if small.shape[0] != small.shape[1] or len(small) == 0:
         raise ValueError(f"small has shape {tuple(small.shape)}; it must be square and not empty")
     kernels = get_backend(backend, small.device)
-    values, rows = kernels.eigh(small.detach().double().contiguous())
+    values, rows = kernels.eigh(packed(small.detach().double()))
     if small.device.type == "cpu" and values[0].isnan():
         raise ValueError("small holds NaN or infinity; pass finite values")
     return values.to(small.dtype), rows.T.to(small.dtype)
@@ -91,8 +94,7 @@ def woodbury_apply(
         raise ValueError(f"damping={damping!r} must be a positive, finite number")
 
     kernels = get_backend(backend, basis.device)
-    basis, vector = basis.detach(), gradient.detach().to(arithmetic).contiguous()
-    basis = basis if _has_block_layout(basis) else basis.contiguous()
+    basis, vector = _as_block(basis.detach()), packed(gradient.detach().to(arithmetic))
     size = eigenvalues.detach().double().abs()
     shrink = size.div_(size + damping)
     direction, _ = kernels.correct(vector, -1 / damping, basis, None, shrink, basis)

@@ -2,8 +2,9 @@
 
 A *block* is r rows of length d in bfloat16, float32 or float64, with unit stride along a row and
 any stride between rows. Its arithmetic type is float64 for float64 and otherwise float32. A *small*
-tensor is contiguous float64 on the block's device. Callers check arguments. Only `dot` reads a
-device value on the host, and each sum runs in an order fixed by the shapes alone.
+tensor is contiguous float64 on the block's device. Callers check arguments, and align every tensor
+to its element size. Only `dot` reads a device value on the host, and each sum runs in an order
+fixed by the shapes alone.
 """
 
 from collections.abc import Sequence

@@ -8,6 +8,7 @@ import torch
 from lrsfn_kernels import active_backend, eigh, orthonormalize, woodbury_apply
 from lrsfn_kernels.blocks import empty_block
 from lrsfn_kernels.dispatch import get_backend
+from tests.awkward import misaligned
 from tests.matrices import F64, orthonormal_rows, relative_error, symmetric_with
 
 
@@ -35,6 +36,18 @@ def test_orthonormalize_overwrites_a_transposed_view():
     columns = torch.randn(50, 4)
     orthonormalize(columns.T)
     torch.testing.assert_close(columns.T @ columns, torch.eye(4))
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32, torch.bfloat16])
+def test_misaligned_tensors_give_the_same_bits(dtype):
+    block, small = torch.randn(4, 90).to(dtype), symmetric_with([1, -3, 2, 5]).to(dtype)
+    shifted = misaligned(block)
+    assert orthonormalize(shifted) is shifted
+    assert torch.equal(shifted, orthonormalize(block))
+    assert all(map(torch.equal, eigh(misaligned(small)), eigh(small)))
+    arguments = block, small[0], torch.randn(90).to(dtype)
+    found = woodbury_apply(*map(misaligned, arguments), 0.1)
+    assert torch.equal(found, woodbury_apply(*arguments, 0.1))
 
 
 ONES = torch.ones(2, 5)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lrsfn.curvature import Layout
 from lrsfn.linalg.combination import Combination, constant
 from lrsfn_kernels.backends.interface import Backend
-from lrsfn_kernels.blocks import small_tensor
+from lrsfn_kernels.blocks import packed, small_tensor
 
 
 class Weights:
@@ -90,7 +90,7 @@ class Weights:
 
     def _write(self, combination: Combination, rates: Tensor, enabled: Tensor | None) -> None:
         params = self.layout.params
-        targets = [p.contiguous() for p in params]
+        targets = [packed(p) for p in params]
         combination.add_to(targets, rates, self.backend, enabled)
         for p, target in zip(params, targets, strict=True):
             if target is not p:
