@@ -252,7 +252,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         """Resume. The options come from the checkpoint, except `backend` and the distribution."""
         saved, params = checkpoint.unpack(self, state_dict)
         backend = self.param_groups[0]["backend"]
-        groups = [self.defaults | g | {"backend": backend} for g in state_dict["param_groups"]]
+        groups = checkpoint.saved_groups(state_dict, _PER_GROUP | _COMMON | self.allowed)
+        groups = [group | {"backend": backend} for group in groups]
         self._check_groups(groups)
         parts = self._build(params, groups[0])
         checkpoint.restore(saved, parts.direction, parts.length)

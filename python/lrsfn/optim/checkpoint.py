@@ -1,11 +1,13 @@
 """The checkpoint format. A released version must load in every later release."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lrsfn.optim.parts import Direction, Length
+from lrsfn.optim.parts import Direction, Length, Options
+from lrsfn.optim.state_checks import Entry, check_state
 
 FORMAT_VERSION = 1
 
@@ -39,25 +41,39 @@ def unpack(optimizer: Optimizer, state_dict: dict[str, Any]) -> tuple[dict[str, 
     saved = state_dict.get("lrsfn")
     if saved is None:
         raise ValueError(f"this is not a checkpoint of {kind}; start a new optimizer instead")
-    if saved["format_version"] > FORMAT_VERSION:
+    entry = Entry(state_dict)["lrsfn"]
+    if entry["format_version"].like(0) > FORMAT_VERSION:
         raise ValueError(
             f"the checkpoint has format version {saved['format_version']} and this release reads "
             f"up to version {FORMAT_VERSION}; upgrade lrsfn"
         )
-    if saved["optimizer"] != kind:
+    if entry["optimizer"].like("") != kind:
         raise ValueError(f"the checkpoint is for {saved['optimizer']}, not {kind}; load it there")
-    if len(saved["shapes"]) != len(params):
+    shapes = [tuple(n.like(0) for n in shape.elements()) for shape in entry["shapes"].elements()]
+    if len(shapes) != len(params):
         raise ValueError(
-            f"the checkpoint is for another model: it has {len(saved['shapes'])} parameters and "
+            f"the checkpoint is for another model: it has {len(shapes)} parameters and "
             f"this optimizer has {len(params)}"
         )
-    for index, (shape, p) in enumerate(zip(saved["shapes"], params, strict=True)):
-        if tuple(shape) != p.shape:
+    for index, (shape, p) in enumerate(zip(shapes, params, strict=True)):
+        if shape != p.shape:
             raise ValueError(
-                f"the checkpoint is for another model: parameter {index} has shape {tuple(shape)} "
+                f"the checkpoint is for another model: parameter {index} has shape {shape} "
                 f"there and {tuple(p.shape)} here"
             )
+    entry.like({"trained": [True] * len(params), "steps": 0, "dtype": ""})
     return saved, [p for p, trained in zip(params, saved["trained"], strict=True) if trained]
+
+
+def saved_groups(state_dict: dict[str, Any], options: Iterable[str]) -> list[Options]:
+    """The groups of a checkpoint, each of which must have all the `options`."""
+    entry = Entry(state_dict)
+    entry["state"].like({})
+    if not (groups := entry["param_groups"].elements()):
+        entry["param_groups"].refuse("is empty")
+    for group in groups:
+        group["params"].elements()
+    return [group.value | {name: group[name].value for name in options} for group in groups]
 
 
 def restore(saved: dict[str, Any], direction: Direction, length: Length) -> None:
@@ -66,10 +82,7 @@ def restore(saved: dict[str, Any], direction: Direction, length: Length) -> None
             f"the checkpoint's state is {saved['dtype']} and these parameters need "
             f"{direction.layout.dtype}; convert the model after loading, which restarts the state"
         )
-    try:
-        direction.load_state_dict(saved["direction"])
-        length.load_state_dict(saved["length"])
-    except KeyError as missing:
-        raise ValueError(
-            f"the checkpoint lacks {missing}; pass all that state_dict() gave"
-        ) from None
+    entry = Entry({"lrsfn": saved})["lrsfn"]
+    for name, part in (("direction", direction), ("length", length)):
+        check_state(part, entry[name], part.layout)
+        part.load_state_dict(saved[name])
