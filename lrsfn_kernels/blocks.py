@@ -13,8 +13,12 @@ _ROW_ALIGNMENT = 32
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 
+class BlockMemoryError(MemoryError, torch.OutOfMemoryError):
+    """A block does not fit on its device."""
+
+
 def empty_block(rows: int, length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An uninitialised (rows, length) block with aligned rows; MemoryError if it cannot fit."""
+    """An uninitialised (rows, length) block with aligned rows. Raises BlockMemoryError."""
     # An odd multiple keeps the rows of a power-of-two length out of each other's cache sets.
     stride = (-(-length // _ROW_ALIGNMENT) | 1) * _ROW_ALIGNMENT
     size = rows * stride * dtype.itemsize
@@ -29,9 +33,13 @@ def empty_block(rows: int, length: int, dtype: torch.dtype, device: torch.device
         start = -raw.ctypes.data % 64
         return torch.from_numpy(raw[start : start + size]).view(dtype).view(rows, -1)[:, :length]
     except (MemoryError, torch.OutOfMemoryError):
-        raise MemoryError(
+        # Lightning's and Accelerate's batch-size finders know the error by torch's own words.
+        cause = f"{device.type.upper()} out of memory."
+        if device.type == "cpu":
+            cause = "DefaultCPUAllocator: can't allocate memory"
+        raise BlockMemoryError(
             f"a block of {rows} x {length:,} {dtype} values takes {size / 1e9:.1f} GB, which does "
-            f"not fit on {device}; lower the rank or train fewer parameters"
+            f"not fit on {device}; lower the rank or train fewer parameters ({cause})"
         ) from None
 
 

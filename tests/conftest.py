@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lrsfn.curvature.selection import TRACER_FAILED, DeferredHessian
 from lrsfn_kernels.backends import cpp_backend
 from lrsfn_kernels.dispatch import get_backend
 
@@ -49,3 +50,19 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def tracer_must_not_fail():
+    """The fallback would hide the tracer's faults, so one that autograd makes good fails a test."""
+    attempt = DeferredHessian._attempt
+
+    def strict(self, work):
+        result = attempt(self, work)
+        if self.paths[0].reason.startswith(TRACER_FAILED):
+            pytest.fail(self.paths[0].reason)
+        return result
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DeferredHessian, "_attempt", strict)
+        yield

@@ -65,10 +65,10 @@ def check(every_path):
         expected = dense_hessian(closure, params) if expected is None else expected
         for name in every_path():
             operator = hessian_of(closure, params, compact=name == "compact")
+            assert_matches(operator, expected, tolerance)
             assert ("autograd" not in kinds(operator)) == (
                 traced and name in ("traced", "compact")
             ), operator.paths[0]
-            assert_matches(operator, expected, tolerance)
         return operator
 
     return check

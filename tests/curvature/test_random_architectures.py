@@ -1,12 +1,15 @@
 """Seeded random networks that mix uses the rules apply to with uses they must leave alone."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from tests.awkward import broadcast, misaligned
 
 WIDTH = 6
 
@@ -58,7 +61,22 @@ LAYERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(60))
+def with_idle_call(call, h, w, b):
+    idle = F.linear(h[:0], w, b).tanh()
+    return torch.cat([idle, call(h, w, b), idle * h[:1]]) + idle.sum(0) + h[:, :0] @ w[:0]
+
+
+# Each calls a layer on, or beside, tensors that are empty, of stride zero or misaligned.
+AWKWARD = [
+    with_idle_call,
+    lambda call, h, w, b: call(h, w, b) + F.linear(broadcast(h), w, broadcast(b)),
+    lambda call, h, w, b: call(h, w, b) * broadcast(call(h, w, b).T).T,
+    lambda call, h, w, b: call(h, w, b) + (h @ broadcast(w)).sum() / 9,
+    lambda call, h, w, b: call(misaligned(h), w, b),
+]
+
+
+@pytest.mark.parametrize("seed", range(80))
 def test_random_architecture(seed, check):
     chance = random.Random(seed)
     torch.manual_seed(seed)
@@ -71,6 +89,10 @@ def test_random_architecture(seed, check):
         for layer in layers + chance.choices(layers, k=chance.randrange(3))
     ]
     penalised = chance.choices(params, k=chance.randrange(2))
+    if seed >= 50:
+        blocks = [(partial(chance.choice(AWKWARD), call), *rest) for call, *rest in blocks]
+        for p in chance.sample(params, 2):
+            p.data = misaligned(p.data)
 
     def block(h, call, layer, mixer):
         return mixer(call(h.contiguous(), layer.weight, layer.bias).contiguous())

@@ -82,6 +82,22 @@ def test_a_block_that_cannot_fit_is_refused():
         empty_block(512, 10**11, torch.float32, torch.device("cpu"))
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_batch_size_finders_know_a_block_that_cannot_fit(device, monkeypatch):
+    accelerate = pytest.importorskip("accelerate.utils.memory")
+    lightning = pytest.importorskip("lightning.pytorch.utilities.memory")
+
+    def exhausted(*shape, **options):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "empty", exhausted)
+    with pytest.raises(torch.OutOfMemoryError, match="lower the rank") as caught:
+        empty_block(512, 10**11, torch.float32, torch.device(device))
+    assert isinstance(caught.value, MemoryError)
+    assert accelerate.should_reduce_batch_size(caught.value)
+    assert lightning.is_oom_error(caught.value)
+
+
 def test_other_devices_get_the_twin():
     assert active_backend(torch.empty(1, device="meta")) == "torch"
 

@@ -12,7 +12,7 @@ def test_parameters_gradients_and_inputs(make):
     problem = Problem()
     problem.x, problem.y = misaligned(problem.x), misaligned(problem.y)
     for p in problem.params:
-        p.data, p.grad = misaligned(p), misaligned(torch.zeros_like(p))
+        p.data, p.grad = misaligned(p.data), misaligned(torch.zeros_like(p))
     addresses = [p.data_ptr() for p in problem.params]
     optimizer = make(problem.params, backend="cpp")
 

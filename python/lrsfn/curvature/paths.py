@@ -3,11 +3,14 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from lrsfn.curvature.costs import USUAL_PRODUCTS
 from lrsfn.curvature.evaluation import Loss
 from lrsfn.curvature.hessian import HessianOperator
+from lrsfn.curvature.selection import DeferredHessian
+from lrsfn_kernels.dispatch import get_backend
 
 
 class ParameterPath(NamedTuple):
@@ -35,5 +38,10 @@ def hessian_paths(closure: Loss, params: nn.Module | Iterable[Tensor]) -> Paths:
         named = {str(index): p for index, p in enumerate(tensors)}  # type: ignore[misc]
     operator = HessianOperator(closure, named.values()).operator
     operator.expect(USUAL_PRODUCTS, compact=True)
+    if isinstance(operator, DeferredHessian):
+        # A trace may also fail as it runs, so both passes are tried.
+        rows = torch.zeros(2, operator.size, dtype=operator.dtype, device=operator.device)
+        operator.multiply(rows, torch.empty_like(rows))
+        operator.compress(rows, get_backend("auto", operator.device))
     pairs = zip(named.items(), operator.paths, strict=True)
     return Paths(ParameterPath(name, tuple(p.shape), *path) for (name, p), path in pairs)

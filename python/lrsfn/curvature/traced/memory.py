@@ -54,11 +54,11 @@ class _Memory:
 
 
 def read(tensor: Tensor) -> Node | None:
-    """None for a tensor that does not depend on the direction."""
+    """None for a tensor that does not depend on the direction, as an empty one cannot."""
     if tensor.layout is not torch.strided:
         return None
     memory = tensor.untyped_storage().__dict__.get("lrsfn_memory")
-    if memory is None:
+    if memory is None or not tensor.numel():
         return None
     if memory.dtype is not tensor.dtype:
         raise Untraceable("the product reinterprets its numbers")

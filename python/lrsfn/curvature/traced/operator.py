@@ -73,13 +73,16 @@ class TracedHessian(Hessian):
                 self._zeros.append(slice(start, start + span.size))
         self._program = Program(self._offsets, outputs, self.device)
 
-    @contextmanager
-    def _running(self) -> Iterator[None]:
+    def refuse_changed_sources(self) -> None:
+        """For the caller to ask before each use, as no other way of multiplying would mend it."""
         if self._versions != [source._version for source in self._trace.sources]:
             raise RuntimeError(
                 "a parameter or an input of the loss was modified in place after its Hessian was "
                 "set up; create the operator again"
             )
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
         with torch.no_grad(), no_autocast(self.device):
             yield
 
