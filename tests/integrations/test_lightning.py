@@ -5,6 +5,8 @@ from torch.utils.data import DataLoader
 from tests.optimizers import BY_NAME, DEFAULTS, RECORDING, Problem, assert_same, each, trained
 
 lightning = pytest.importorskip("lightning.pytorch")
+from lightning.fabric import Fabric  # noqa: E402
+
 from lrsfn.integrations.lightning import RecordCallback  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -95,3 +97,75 @@ def test_an_exception_closes_the_block():
     with pytest.raises(ZeroDivisionError):
         fit(module, 4, accumulate_grad_batches=3, callbacks=[RecordCallback()])
     assert torch.autograd.backward is backward and not torch._C._len_torch_function_stack()
+
+
+class Manual(Module):
+    def __init__(self, make, loop):
+        super().__init__(make)
+        self.automatic_optimization, self.loop = False, loop
+
+    def training_step(self, rows, index):
+        self.loop(self.optimizers(), lambda rows: self.manual_backward(self.problem.loss(rows) / 2))
+
+
+HALVES = slice(6), slice(6, 12)
+
+
+def recorded(optimizer, backward):
+    optimizer.zero_grad()
+    for rows in HALVES:
+        with optimizer.record():
+            backward(rows)
+    optimizer.step()
+    assert optimizer.last_step.status == "ok"
+
+
+def with_closure(optimizer, backward):
+    optimizer.zero_grad()
+    optimizer.step(closure=lambda: [backward(rows) for rows in HALVES] and None)
+
+
+def unrecorded(optimizer, backward):
+    optimizer.zero_grad()
+    backward(HALVES[0])
+    optimizer.step()
+
+
+def with_fabric(make, loop):
+    fabric, problem = Fabric(accelerator="cpu"), Problem()
+    problem.model, optimizer = fabric.setup(problem.model, make(problem.params))
+    for _ in range(4):
+        loop(optimizer, lambda rows: fabric.backward(problem.loss(rows) / 2))
+    return problem.weights
+
+
+def with_trainer(make, loop):
+    module = Manual(make, loop)
+    fit(module)
+    return module.problem.weights
+
+
+@pytest.mark.parametrize("host", [with_trainer, with_fabric])
+@pytest.mark.parametrize(
+    ("name", "loop"),
+    [("LRSFN", recorded), ("AdamLRSFN", recorded), ("FullBatchLRSFN", with_closure)],
+)
+def test_manual_optimization(host, name, loop):
+    assert_same(host(BY_NAME[name], loop), trained(BY_NAME[name]))
+
+
+@pytest.mark.parametrize("host", [with_trainer, with_fabric])
+def test_manual_optimization_that_hides_its_loss_is_refused(host):
+    with pytest.raises(RuntimeError, match=r"with optimizer.record\(\)"):
+        host(PAPER, unrecorded)
+
+
+@pytest.mark.parametrize("host", [with_trainer, with_fabric])
+def test_a_wrapper_loads_into_the_optimizer(host):
+    def loop(optimizer, backward):
+        saved = optimizer.state_dict()
+        saved["param_groups"][0]["lr"] = 0.05
+        optimizer.load_state_dict(saved)
+        recorded(optimizer, backward)
+
+    assert_same(host(PAPER, loop), trained(PAPER, lr=0.05))

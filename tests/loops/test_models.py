@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 import lrsfn
-from tests.optimizers import DEFAULTS, VARIANTS, Problem, assert_same, each, flat, trained
+from tests.optimizers import BY_NAME, DEFAULTS, VARIANTS, Problem, assert_same, each, flat, trained
 
 
 class Apply(nn.Module):
@@ -131,3 +131,51 @@ def test_finite_differences_serve_a_refused_model(make):
     problem = Problem(Apply(OnceDifferentiable.apply))
     make(problem.params).step(lrsfn.finite_differences(problem.loss))
     assert_same(problem.weights, trained(make, 1, Problem(Apply(torch.sin))), 1e-6)
+
+
+@each([BY_NAME["LRSFN"], BY_NAME["AdamLRSFN"], BY_NAME["FullBatchLRSFN"]])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("calls_backward", [False, True])
+def test_checkpointed_recurrence(make, kind, calls_backward):
+    def run(call):
+        torch.manual_seed(0)
+        layer, x = kind(3, 4), torch.randn(5, 2, 3)  # oneDNN's LSTM takes only float32
+        optimizer = make(layer.parameters())
+
+        def closure():
+            optimizer.zero_grad()
+            loss = call(layer, x)[0].sub(0.5).square().mean()
+            return loss.backward() if calls_backward else loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+        return flat(layer.parameters())
+
+    checkpointed = run(lambda layer, x: checkpoint(layer, x, use_reentrant=False))
+    assert_same(checkpointed, run(lambda layer, x: layer(x)), 1e-5)
+
+
+@each([BY_NAME["LRSFN"], BY_NAME["AdamLRSFN"], BY_NAME["FullBatchLRSFN"]])
+@pytest.mark.parametrize("around", ["step", "loop"])
+def test_torch_compile_around_a_step(make, around):
+    problem = Problem()
+    optimizer = make(problem.params)
+    function = optimizer.step if around == "step" else lambda loss: optimizer.step(loss) * 2
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager")
+    for closure in (problem.loss, problem.backward_closure(optimizer)) * 2:
+        compiled(closure)
+    assert_same(problem.weights, trained(make))
+
+
+def test_torch_compile_around_a_recording_is_refused():
+    problem = Problem()
+    optimizer = lrsfn.LRSFN(problem.params)
+
+    @torch.compile(backend="aot_eager")
+    def train():
+        with optimizer.record():
+            problem.loss().backward()
+
+    with pytest.raises(RuntimeError, match="compile the model instead"):
+        train()

@@ -91,7 +91,7 @@ class Replicas:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        _watchers.append(self._seen)
+        _watchers[key := object()] = self._seen
         try:
             with _redirect():
                 yield
@@ -99,7 +99,7 @@ class Replicas:
             self._seen.clear()
             raise
         finally:
-            _watchers[:] = [seen for seen in _watchers if seen is not self._seen]
+            del _watchers[key]
 
     def average(self, evaluation: Evaluation | None, layout: Layout) -> None:
         """Turn this rank's evaluation into the mean. Its `result` stays this rank's own."""
@@ -169,7 +169,7 @@ def _average_rest(
         torch._foreach_copy_(rest, mean.split([len(piece) for piece in rest]))
 
 
-_watchers: list[dict[DistributedDataParallel, bool]] = []
+_watchers: dict[object, dict[DistributedDataParallel, bool]] = {}
 
 
 @functools.cache
@@ -178,7 +178,7 @@ def _redirect() -> Redirect:
 
     @torch.compiler.disable
     def watched(module: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        for seen in _watchers:
+        for seen in list(_watchers.values()):
             seen[module] = module.require_backward_grad_sync and torch.is_grad_enabled()
         return redirect.original(module, *args, **kwargs)
 

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import Hessian
 from lrsfn.curvature.pieces import PiecewiseHessian
 from lrsfn.curvature.replay import Replay, watch_norms
+from lrsfn.curvature.returned_loss import settle
 from lrsfn.curvature.second_order import (
     Seen,
     backward_pass,
@@ -47,52 +48,54 @@ class Recording:
     """
 
     def __init__(self, layout: Layout, curvature: bool) -> None:
-        self.layout, self.curvature = layout, curvature
-        self._calls = BackwardCalls(keep_graphs=curvature)
+        self.layout = layout
+        self.calls = BackwardCalls(layout.params, keep_graphs=curvature)
         self._seen = Seen()
 
     @property
-    def losses(self) -> list[Tensor]:
-        return self._calls.losses
-
-    @property
-    def saw_backward(self) -> bool:
-        return bool(self._calls.losses)
+    def curvature(self) -> bool:
+        return self.calls.keep_graphs
 
     def __enter__(self) -> "Recording":
         if self.curvature:
             self._forward = forward_pass(self._seen)
             self._forward.__enter__()
-        self._calls.__enter__()
+        self.calls.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._calls.__exit__()
+        self.calls.__exit__()
         if self.curvature:
             self._forward.__exit__(None, None, None)
 
-    def evaluation(self) -> Evaluation:
-        """The summed loss, its Hessian if asked for, and the gradient that `.grad` now holds."""
-        if not self.saw_backward:
-            raise RuntimeError("nothing was recorded; call loss.backward() inside the with block")
+    def evaluation(self, sample: Sequence[Tensor] = ()) -> Evaluation:
+        """The summed loss, its Hessian if asked for, and the gradient that `.grad` now holds.
+
+        Given a `sample` of the losses, the Hessian is that of their sum.
+        """
+        if not self.calls.counted:
+            raise RuntimeError(
+                "nothing was recorded; call loss.backward() inside the with block, on a loss that "
+                "depends on the parameters, and zero_grad() only before that"
+            )
         with torch.enable_grad():
-            evaluation = self._finish(None, gradient=True)
+            evaluation = self._finish(None, True, sample)
         evaluation.result = evaluation.loss
         return evaluation
 
-    def _finish(self, result: Any, gradient: bool) -> Evaluation:
-        losses, seen = self._calls.losses, self._seen
-        self._calls.losses, self._seen = [], Seen()
+    def _finish(self, result: Any, gradient: bool, sample: Sequence[Tensor] = ()) -> Evaluation:
+        losses, seen = self.calls.losses, self._seen
+        self.calls.counted, self._seen = [], Seen()
         slopes: Sequence[Tensor | None] = ()
         loss = _total(losses, result)
         if self.curvature:
-            graph = GradientGraph(loss, self.layout, seen)
+            graph = GradientGraph(_total(sample, None) if sample else loss, self.layout, seen)
         if gradient and losses:
             slopes = [p.grad for p in self.layout.params]
         elif gradient and self.curvature and not graph.hooks():
             slopes = graph.gradients
         elif gradient and self.curvature:
-            with backward_pass(Seen(recomputes=True), self.layout.device):
+            with backward_pass(replace(seen, hooks=[], recomputes=True), self.layout.device):
                 slopes = _differentiate(loss, self.layout, keep_graph=True)
         elif gradient:
             slopes = _differentiate(loss, self.layout)
@@ -125,8 +128,8 @@ def evaluate(
 
 def _evaluate(closure: Closure, recording: Recording, gradient: bool) -> Evaluation | None:
     if recording.curvature and isinstance(closure, Differenced):
-        layout, replay = recording.layout, Replay()
-        with watch_norms:
+        layout, replay = recording.layout, Replay(recording.layout.device)
+        with replay.first(), watch_norms:
             evaluation = evaluate(closure, layout, gradient=gradient)
         if evaluation is not None:
             slope = functools.partial(_plain_gradient, closure, layout, replay)
@@ -135,7 +138,10 @@ def _evaluate(closure: Closure, recording: Recording, gradient: bool) -> Evaluat
     with torch.set_grad_enabled(True):
         with recording:
             result = closure()
-        if result is None and not recording.saw_backward:
+        settle(recording.calls, result)
+        if recording.calls.all_missed and not isinstance(result, Tensor):
+            raise ValueError(DISCONNECTED)
+        if result is None and not recording.calls.counted:
             return None
         return recording._finish(result, gradient)
 
@@ -160,8 +166,10 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
 
     builders, losses, flat, unused = [], [], None, frozenset(range(len(layout.params)))
     for closure in closures:
-        builders.append(functools.partial(build, closure, Replay()))
-        with _without_gradients(layout), watch_norms:
+        replay = Replay(layout.device) if curvature else None
+        if replay is not None:
+            builders.append(functools.partial(build, closure, replay))
+        with _without_gradients(layout), watch_norms, replay.first() if replay else nullcontext():
             piece = evaluate(closure, layout, gradient=gradient)
         if piece is None:
             raise ValueError("a closure in the list returned None; each must return its loss")
@@ -176,10 +184,11 @@ def _evaluate_pieces(closures: Any, layout: Layout, gradient: bool, curvature: b
 
 def _plain_gradient(closure: Closure, layout: Layout, replay: Replay) -> Tensor:
     """The gradient of the loss itself, whatever the closure or its hooks do to `.grad`."""
-    calls = BackwardCalls(keep_graphs=True)
+    calls = BackwardCalls(layout.params, keep_graphs=True)
     with replay.again(), _without_gradients(layout), torch.enable_grad():
         with calls:
             result = closure()
+        settle(calls, result)
         with silenced(parameter_hooks(layout.params)):
             return _flat(layout, _differentiate(_total(calls.losses, result), layout))
 

@@ -2,27 +2,72 @@
 
 import threading
 import weakref
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _NormBase
 
+from lrsfn.curvature.private_draws import PrivateDraws
 from lrsfn.curvature.redirect import Redirect
-
-RandomState = tuple[Tensor, Tensor | None]
 
 
 class Replay:
-    """Create it before a step's first closure call, and wrap each later one in `again()`."""
+    """Wrap a step's first closure call in `first()`, and each later one in `again()`.
 
-    def __init__(self) -> None:
-        self._random = _random_state()
+    Without `first()`, later calls start from the generators as they are now. `device` is that of
+    the parameters; None stands for any.
+
+    A lone thread rewinds torch's generators. Among others it draws from a private one, at a price
+    for every operation, so that is done only while the closure is not known to draw nothing.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device, self._may_draw = device, True
+        self._mark()
+
+    def _mark(self) -> None:
+        self._on_cpu = torch.get_rng_state()
+        self._on_gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in _gpus(self._device)}
+
+    @contextmanager
+    def first(self) -> Iterator[None]:
+        self._mark()
+        if _is_alone():
+            self._may_draw = True
+            yield
+            return
+        if self._may_draw:
+            with PrivateDraws(None) as draws:
+                yield
+            self._may_draw = draws.has_drawn
+            self._on_cpu = self._on_cpu if draws.start is None else draws.start
+        else:
+            yield
+            self._may_draw = not torch.equal(self._on_cpu, torch.get_rng_state())
+        self._on_gpus = {
+            gpu: state
+            for gpu, state in self._on_gpus.items()
+            if not torch.equal(state, torch.cuda.get_rng_state(gpu))
+        }
 
     def again(self) -> AbstractContextManager[None]:
         """Repeat the first call's random numbers, and leave BatchNorm statistics where they are."""
-        return frozen_statistics(self._random)
+        if _is_alone():
+            return _Rewound(self._on_cpu, self._on_gpus)
+        return self._privately() if self._may_draw else _Rewound(None, self._on_gpus)
+
+    @contextmanager
+    def _privately(self) -> Iterator[None]:
+        with _Rewound(None, self._on_gpus), PrivateDraws(self._on_cpu) as draws:
+            yield
+        self._may_draw = draws.has_drawn
+
+
+def _is_alone() -> bool:
+    return threading.active_count() == 1
 
 
 def is_capturing() -> bool:
@@ -30,16 +75,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _random_state() -> RandomState:
+def _gpus(device: torch.device | None) -> list[torch.device]:
     # A CUDA graph being captured owns its generator, and refuses to show its state.
-    on_gpu = torch.cuda.is_initialized() and not is_capturing()
-    return torch.get_rng_state(), torch.cuda.get_rng_state() if on_gpu else None
-
-
-def _set_random_state(state: RandomState) -> None:
-    torch.set_rng_state(state[0])
-    if state[1] is not None:
-        torch.cuda.set_rng_state(state[1])
+    if not torch.cuda.is_initialized() or is_capturing():
+        return []
+    if device is not None and device.type == "cuda":
+        return [device]
+    if device is not None and not _is_alone():
+        return []
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
 
 class _Norms(threading.local):
@@ -77,12 +121,8 @@ watch_norms = Redirect(_NormBase, "__call__", _watched_call)
 class frozen_statistics:
     """Undoes, on leaving, whatever the block did to running statistics.
 
-    Given a `random` state, the block starts from that, and its draws are undone too. This is a
-    class because a generator would cost a small problem a twentieth of each line search.
+    This is a class because a generator would cost a small problem a twentieth of each line search.
     """
-
-    def __init__(self, random: RandomState | None = None) -> None:
-        self._random = random
 
     def __enter__(self) -> None:
         self._scope: dict[int, tuple[Tensor, Tensor]] = {}
@@ -90,9 +130,6 @@ class frozen_statistics:
             _save(module, self._scope)
         _norms.scopes.append(self._scope)
         watch_norms.__enter__()
-        if self._random is not None:
-            self._outer = _random_state()
-            _set_random_state(self._random)
 
     def __exit__(self, *error: object) -> None:
         watch_norms.__exit__()
@@ -100,5 +137,27 @@ class frozen_statistics:
         for buffer, saved in self._scope.values():
             # Live graphs have saved these buffers, and would object to a new version.
             buffer.data.copy_(saved)
-        if self._random is not None:
-            _set_random_state(self._outer)
+
+
+class _Rewound(frozen_statistics):
+    """The block also starts from these states of the generators, and its draws are undone."""
+
+    def __init__(self, on_cpu: Tensor | None, on_gpus: dict[torch.device, Tensor]) -> None:
+        self._on_cpu, self._on_gpus = on_cpu, on_gpus
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._swap()
+
+    def __exit__(self, *error: object) -> None:
+        self._swap()
+        super().__exit__()
+
+    def _swap(self) -> None:
+        if (state := self._on_cpu) is not None:
+            self._on_cpu = torch.get_rng_state()
+            torch.set_rng_state(state)
+        if states := self._on_gpus:
+            self._on_gpus = {gpu: torch.cuda.get_rng_state(gpu) for gpu in states}
+            for gpu, state in states.items():
+                torch.cuda.set_rng_state(state, gpu)

@@ -1,34 +1,43 @@
 """The one step loop: evaluate, direction, length, update, record."""
 
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lrsfn.arguments import NON_NEGATIVE, Allowed, integer, one_of
-from lrsfn.curvature import Evaluation, Layout
+from lrsfn.arguments import Allowed, integer, one_of
+from lrsfn.curvature import Evaluation, Layout, Replay
 from lrsfn.curvature.distributed import Replicas
 from lrsfn.curvature.replay import is_capturing, watch_norms
 from lrsfn.optim import agreement, checkpoint
 from lrsfn.optim.iteration import iterate
-from lrsfn.optim.loop_checks import refusing_outside_gradients, refusing_scalers
+from lrsfn.optim.loop_checks import (
+    SpentGradients,
+    refuse_compiled_block,
+    refusing_outside_gradients,
+    refusing_scalers,
+)
 from lrsfn.optim.objective import NEEDS_CLOSURE, Closure, Objective
+from lrsfn.optim.options import PER_GROUP, GroupChecks
 from lrsfn.optim.parts import Direction, Length, Options, Step
 from lrsfn.optim.recorder import HessianBatches, Recorder
 from lrsfn.optim.status import Guard, Monitor, StepRecord
 from lrsfn.optim.weights import Weights
 from lrsfn_kernels.dispatch import BACKEND_NAMES, get_backend
 
-_PER_GROUP = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
 _COMMON = {"seed": integer(), "backend": one_of(*BACKEND_NAMES)}
 _HESSIAN_BATCHES = one_of("all", "first", "none")
+# The options that the parts read only when they are built.
+_BUILT_IN = ("seed", "history_size")
 
 
 class Parts(NamedTuple):
     problem: list[object]  # the state starts afresh when this changes
     place: tuple[object, ...]  # and moves when this does
+    replay: Replay
     weights: Weights
     direction: Direction
     length: Length
@@ -41,10 +50,11 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         """`arguments` are the `locals()` of a subclass's constructor."""
-        options = {name: arguments[name] for name in _PER_GROUP | self.allowed | _COMMON}
+        options = {name: arguments[name] for name in PER_GROUP | self.allowed | _COMMON}
         if options["seed"] is None:
             options["seed"] = torch.initial_seed()
         self._replicas = Replicas(arguments["process_group"])
+        self._attach()
         super().__init__(arguments["params"], options)
         self._reset()
         self._trained()
@@ -52,18 +62,25 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _part_types(self, options: Options) -> tuple[type[Direction], type[Length]]:
         raise NotImplementedError
 
+    def _attach(self) -> None:
+        self._itself = weakref.ref(self)
+        self._options = GroupChecks(type(self).__name__, _COMMON | self.allowed, CurvatureOptimizer)
+
+    def _unwrapped(self) -> "CurvatureOptimizer":
+        """Lightning's wrappers run our methods on themselves. Only their reads reach us."""
+        return self._itself() or self
+
     def _reset(self) -> None:
         self.last_step: StepRecord | None = None
         self._parts: Parts | None = None
         self._recorder: Recorder | None = None
-        self._monitor = Monitor()
+        self._monitor, self._spent = Monitor(), SpentGradients()
         self._steps, self._ranks_agree = 0, False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """As in torch. Only `lr` and `weight_decay` may differ between groups."""
-        shared = self.allowed | _COMMON
         if self.param_groups:
-            param_group = {name: self.param_groups[0][name] for name in shared} | param_group
+            param_group = {n: self.param_groups[0][n] for n in self._options.shared} | param_group
         super().add_param_group(param_group)
         try:
             self._check_groups(self.param_groups)
@@ -74,14 +91,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             raise
 
     def _check_groups(self, groups: list[Options]) -> None:
-        for group in groups:
-            for name, allowed in (_PER_GROUP | _COMMON | self.allowed).items():
-                allowed.check(name, group[name])
-                if name not in _PER_GROUP and group[name] != groups[0][name]:
-                    raise ValueError(
-                        f"{name} is {groups[0][name]!r} in one group and {group[name]!r} in "
-                        "another; the groups share one Hessian, so only lr and weight_decay differ"
-                    )
+        self._options.check(groups)
 
     def _trained(self) -> list[tuple[Tensor, Options]]:
         trained = [(p, g) for g in self.param_groups for p in g["params"] if p.requires_grad]
@@ -90,7 +100,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         return trained
 
     def _problem(self, params: list[Tensor], options: Options) -> list[object]:
-        return [self._part_types(options), *[(id(p), p.dtype, p.shape) for p in params]]
+        built_in = [options.get(name) for name in _BUILT_IN]
+        return [self._part_types(options), built_in, *[(id(p), p.dtype, p.shape) for p in params]]
 
     def _build(self, params: list[Tensor], options: Options) -> Parts:
         layout = Layout(params)
@@ -99,6 +110,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         return Parts(
             self._problem(params, options),
             _place(params, options),
+            Replay(layout.device),
             Weights(layout, backend),
             direction(layout, backend, options),
             length(layout, backend, options),
@@ -106,6 +118,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def _current_parts(self) -> Parts:
         """Curvature starts afresh when the trained parameters change, as the Hessian has."""
+        self._options.check_changes(self.param_groups)
         trained, options = self._trained(), self.param_groups[0]
         params, old = [p for p, _ in trained], self._parts
         parts = old
@@ -127,15 +140,20 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         with refusing_outside_gradients(layout, may_wait):
             yield
 
-    @contextmanager
-    def record(self, hessian: HessianBatches = "all") -> Iterator[None]:
+    def record(self, hessian: HessianBatches = "all") -> AbstractContextManager[None]:
         """Run forward and backward inside this block, once or several times; then call `step()`.
 
         On a step that needs the Hessian, "all" keeps every block's graph. "first" keeps one, and
         multiplies its Hessian by the number of blocks. "none" is for use with `hessian_closure`.
         """
+        if torch.compiler.is_compiling():
+            refuse_compiled_block()
         _HESSIAN_BATCHES.check("hessian", hessian)
-        recorder = self._pending_recorder()
+        return self._unwrapped()._recording(hessian)
+
+    @contextmanager
+    def _recording(self, hessian: HessianBatches) -> Iterator[None]:
+        recorder = self._pending_recorder(read_values=True)
         if recorder is None:
             parts = self._current_parts()
             if parts.length.searches:
@@ -151,13 +169,14 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             self._recorder = None
             raise
 
-    def _pending_recorder(self) -> Recorder | None:
+    def _pending_recorder(self, read_values: bool) -> Recorder | None:
         """What has been recorded since the last step, unless its gradient has been dropped."""
         recorder = self._recorder
         if recorder is not None and recorder.is_open:
             raise RuntimeError("a record() block is open; leave it before step() or another block")
-        if recorder is None or all(p.grad is None for p in recorder.layout.params):
+        if recorder is None:
             return None
+        recorder.drop_discarded(read_values)
         return None if recorder.is_empty else recorder
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -166,8 +185,10 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         if self._recorder is not None and self._recorder.is_open:
             self._recorder.forget()
         else:
-            self._recorder = None
+            self._unwrapped()._recorder = None
 
+    # A step decides on the host and patches torch, so torch.compile must leave it alone.
+    @torch._disable_dynamo
     def step(self, closure: Closure | None = None, hessian_closure: Closure | None = None) -> Any:
         """Take one step, and return what the first call of `closure` returned.
 
@@ -187,6 +208,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
             size, iterations = iterate(step, first, direction, length)
         # An autocast block around the loop would go on using its casts of the old weights.
         torch.clear_autocast_cache()
+        if first is not None and first.from_backward:
+            self._spent = SpentGradients(weights.layout.params)
         eigenvalues, damping = direction.spectrum()
         self._steps += 1
         self.last_step = StepRecord(
@@ -205,7 +228,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def _evaluate(
         self, closure: Closure | None, hessian_closure: Closure | None
     ) -> tuple[Objective, Evaluation | None]:
-        recorder = self._pending_recorder() or (self._recorder if closure is None else None)
+        recorder = self._pending_recorder(False) or (self._recorder if closure is None else None)
         # It stays in sight of a zero_grad() that the closure calls.
         self._recorder = recorder
         try:
@@ -218,12 +241,16 @@ class CurvatureOptimizer(torch.optim.Optimizer):
                 )
             if is_capturing():
                 _check_capture(parts, self.param_groups[0])
-            objective = Objective(layout, closure, hessian_closure, recorder, self._replicas)
+            objective = Objective(
+                layout, closure, hessian_closure, recorder, self._replicas, parts.replay
+            )
             curvature = parts.direction.needs_curvature(self.param_groups[0])
             with refusing_scalers(), nullcontext() if recorder else self._first_batch(layout):
                 first = objective.start(curvature, parts.length.searches)
         finally:
             self._recorder = None
+        if first is None:
+            self._spent.refuse_others(layout.params)
         if not self._ranks_agree and (group := self._replicas.group) is not None:
             assert first is not None
             agreement.check_start(group, layout, self.param_groups, self._steps, first.gradient)
@@ -238,6 +265,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, for `torch.load(weights_only=True)`. Tensors are not copied."""
+        self = self._unwrapped()
         parts, options = self._parts, self.param_groups[0]
         params = [p for group in self.param_groups for p in group["params"]]
         # Parameters that are frozen just now, as in a GAN's other turn, keep their state.
@@ -250,9 +278,10 @@ class CurvatureOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume. The options come from the checkpoint, except `backend` and the distribution."""
+        self = self._unwrapped()
         saved, params = checkpoint.unpack(self, state_dict)
         backend = self.param_groups[0]["backend"]
-        groups = checkpoint.saved_groups(state_dict, _PER_GROUP | _COMMON | self.allowed)
+        groups = checkpoint.saved_groups(state_dict, PER_GROUP | _COMMON | self.allowed)
         groups = [group | {"backend": backend} for group in groups]
         self._check_groups(groups)
         parts = self._build(params, groups[0])
@@ -269,6 +298,7 @@ class CurvatureOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         saved = state.pop("checkpoint", None)
         super().__setstate__(state)
+        self._attach()
         if saved is not None:
             self.load_state_dict(saved)
 

@@ -1,14 +1,17 @@
-"""Training loops that would silently give the curvature the wrong scale."""
+"""Training loops that would silently lose a gradient, or give the curvature the wrong scale."""
 
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.amp import GradScaler
 
 from lrsfn.curvature import Layout
+from lrsfn.curvature.backward_calls import has_values
 from lrsfn.curvature.redirect import Redirect
 
 SCALER = (
@@ -20,6 +23,17 @@ _OUTSIDE_GRADIENT = (
     "seen; call optimizer.zero_grad() first, or, to accumulate, run every batch inside "
     "optimizer.record() (in Lightning, add lrsfn.integrations.lightning.RecordCallback())"
 )
+_UNSEEN_LOSS = """\
+.grad holds a gradient whose loss this step did not see: the closure returned None and did not call
+backward, as the empty one of Lightning's manual optimization does. Run forward and backward inside
+the closure, or record them:
+
+    optimizer.zero_grad()
+    with optimizer.record():
+        criterion(model(x), y).backward()  # in Lightning, self.manual_backward(...)
+    optimizer.step()
+
+To skip the step instead, call optimizer.zero_grad() first."""
 
 _thread = threading.local()
 
@@ -50,15 +64,45 @@ def refusing_outside_gradients(layout: Layout, may_wait: bool) -> Iterator[None]
     if param is None:
         yield
         return
-    found: list[bool] = []
+    is_outside: bool | None = None  # unknown until a backward call adds to it
 
     def before_adding(slopes: object) -> None:
-        if not found:
-            found.append(may_wait and param.grad is not None and bool(param.grad.any()))
+        nonlocal is_outside
+        # An inner loop may add to an old gradient that the closure then discards.
+        if is_outside is not False:
+            is_outside = may_wait and has_values(param.grad)
 
     # A parameter does not keep its node alive, and the hook would go with it.
     node = torch.autograd.graph.get_gradient_edge(param).node
     with node.register_prehook(before_adding):
         yield
-    if any(found):
+    if is_outside and has_values(param.grad):
         raise RuntimeError(_OUTSIDE_GRADIENT)
+
+
+@torch._disable_dynamo
+def refuse_compiled_block() -> None:
+    """The compiler would take an error in code that it traces for a reason not to trace it."""
+    raise RuntimeError(
+        "record() is inside a compiled function, whose backward pass has no second derivative; "
+        "compile the model instead, or pass the block to step() as a closure"
+    )
+
+
+class SpentGradients:
+    """The gradients that the last step used, which a later one may pass over."""
+
+    def __init__(self, params: Iterable[Tensor] = ()) -> None:
+        slopes = [slope for p in params if (slope := p.grad) is not None]
+        self._spent = {id(slope): (weakref.ref(slope), slope._version) for slope in slopes}
+
+    def refuse_others(self, params: Iterable[Tensor]) -> None:
+        """For a step that saw no loss."""
+        if any(
+            not self._is_spent(p.grad) and has_values(p.grad) for p in params if p.grad is not None
+        ):
+            raise RuntimeError(_UNSEEN_LOSS)
+
+    def _is_spent(self, slope: Tensor) -> bool:
+        spent = self._spent.get(id(slope))
+        return spent is not None and spent[0]() is slope and spent[1] == slope._version

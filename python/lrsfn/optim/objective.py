@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -49,6 +49,7 @@ class Objective:
         hessian_closure: Closure | None,
         recorder: Recorder | None,
         replicas: Replicas,
+        replay: Replay,
     ) -> None:
         if closure is None and recorder is None:
             raise RuntimeError(_NO_CLOSURE)
@@ -62,7 +63,7 @@ class Objective:
         self._layout, self._replicas = layout, replicas
         self._closure, self._hessian_closure, self._recorder = closure, hessian_closure, recorder
         self._first_hessian: Operator | None = None
-        self._replay: Replay | None = None
+        self._replay, self._can_repeat = replay, False
         self.closure_calls, self._calls_backward = 0, False
 
     def start(self, curvature: bool, repeats: bool) -> Evaluation | None:
@@ -73,8 +74,12 @@ class Objective:
             first: Evaluation | None = self._finish_recording(self._recorder)
         else:
             assert self._closure is not None
-            self._replay = Replay() if repeats or curvature else None
-            first = self._call(self._closure, True, curvature and self._hessian_closure is None)
+            self._can_repeat = repeats or curvature
+            if curvature and not repeats:
+                # A second call is too rare here to pay for watching the first.
+                self._replay = Replay(self._layout.device)
+            with self._replay.first() if repeats else nullcontext():
+                first = self._call(self._closure, True, curvature and self._hessian_closure is None)
         if first is not None:
             self._first_hessian, first.hessian = first.hessian, None
             self._calls_backward = first.from_backward
@@ -116,7 +121,7 @@ class Objective:
         return evaluation
 
     def _repeat(self, gradient: bool, curvature: bool) -> Evaluation:
-        if self._closure is None or self._replay is None:
+        if self._closure is None or not self._can_repeat:
             raise RuntimeError(_NO_GRAPH)
         # The loop may zero the gradient outside the closure.
         if self._calls_backward:

@@ -9,64 +9,69 @@ from torch import Tensor
 
 from lrsfn.curvature import Evaluation, Layout, Recording
 from lrsfn.curvature.operators import Hessian
+from lrsfn.curvature.returned_loss import settle
 from lrsfn_kernels.backends.interface import Backend
 
 HessianBatches = Literal["all", "first", "none"]
 
 
 class Recorder:
-    """The loss sums all batches. The Hessian is scaled up from those that kept their graphs."""
+    """The loss sums all batches. With "first", the Hessian is scaled up from one of them."""
 
     def __init__(self, layout: Layout, curvature: bool, hessian: HessianBatches) -> None:
         self.layout, self.is_open = layout, False
-        self._keeps_all = hessian == "all"
-        self._kept = Recording(layout, curvature and hessian != "none")
-        self._others = Recording(layout, False)
-        self._losses: list[Tensor] = []  # one for each batch
-        self._kept_batches = 0
+        self._curvature, self._samples = curvature and hessian != "none", hessian == "first"
+        self._recording = Recording(layout, self._curvature)
+        self._calls = self._recording.calls
+        # The losses of the batch that stands for all. If their gradient is discarded from inside a
+        # later batch, that one has no graph, so these, at the same weights, must still serve.
+        self._sample: list[Tensor] = []
 
     @property
     def is_empty(self) -> bool:
-        return not self._losses
+        return not self._calls.counted
+
+    def drop_discarded(self, read_values: bool) -> None:
+        self._calls.drop_discarded(read_values)
+
+    def forget(self) -> None:
+        """The gradient so far has been discarded, from inside a batch."""
+        self._calls.counted.clear()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        keeps = self._keeps_all or not self._kept_batches
-        self._current = recording = self._kept if keeps else self._others
-        self._start, self.is_open = len(recording.losses), True
+        self._calls.batch += 1
+        self._calls.keep_graphs = keeps = self._curvature and not self._sample
+        self.is_open = True
         try:
-            with recording:
+            with self._recording:
                 yield
         finally:
             self.is_open = False
-        if losses := [loss.detach() for loss in recording.losses[self._start :]]:
-            self._losses.append(sum(losses[1:], losses[0]))
-            self._kept_batches += keeps
+        if keeps and self._samples:
+            self._calls.drop_discarded(read_values=False)
+            self._sample = self._calls.losses
 
     def run(self, closure: Callable[[], Any]) -> Any:
         """A closure as one more batch. A loss that it only returns joins `.grad` like the rest."""
         with self.batch():
             result = closure()
-            if isinstance(result, Tensor) and len(self._current.losses) == self._start:
+            if self._batch_has_loss():
+                settle(self._calls, result)
+            if isinstance(result, Tensor) and not self._batch_has_loss():
                 result.backward()
         return result
 
-    def forget(self) -> None:
-        """The gradient so far has been discarded, from inside a batch."""
-        self._losses, self._start = [], 0
-        self._current.losses.clear()
-        # Otherwise this batch keeps no graph, and the old one, at the same weights, must serve.
-        if self._current is self._kept:
-            self._kept_batches = 0
+    def _batch_has_loss(self) -> bool:
+        return any(call.batch == self._calls.batch for call in self._calls.counted)
 
     def evaluation(self) -> Evaluation:
-        if self.is_empty:
-            raise RuntimeError("nothing was recorded; call loss.backward() inside the with block")
-        evaluation = self._kept.evaluation()
-        evaluation.result = evaluation.loss = sum(self._losses[1:], self._losses[0])
-        factor = len(self._losses) / self._kept_batches
-        if evaluation.hessian is not None and factor != 1:
-            evaluation.hessian = _Multiple(evaluation.hessian, self.layout, factor)
+        self._calls.keep_graphs = self._curvature
+        self._calls.drop_discarded(read_values=False)
+        batches = len({call.batch for call in self._calls.counted})
+        evaluation = self._recording.evaluation(self._sample)
+        if evaluation.hessian is not None and self._sample and batches > 1:
+            evaluation.hessian = _Multiple(evaluation.hessian, self.layout, batches)
         return evaluation
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.graph import GradientGraph
 from lrsfn.curvature.operators import Hessian
+from lrsfn.curvature.redirect import Shared
 from lrsfn.curvature.traced.compression import Compression
 from lrsfn.curvature.traced.nodes import Node, consumers, ordered, substitute
 from lrsfn.curvature.traced.program import Output, Program, even_chunk
@@ -19,6 +20,7 @@ from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import no_autocast
 
 
+@Shared
 @contextmanager
 def _paused_collector() -> Iterator[None]:
     """A program's many short-lived objects have no cycles, but would trigger full collections."""
@@ -34,7 +36,7 @@ def _paused_collector() -> Iterator[None]:
 class TracedHessian(Hessian):
     """Holds constants but no graph. Raises Untraceable for a product that needs plain autograd."""
 
-    @_paused_collector()
+    @_paused_collector
     def __init__(self, graph: GradientGraph, compact: bool) -> None:
         layout = graph.layout
         self._trace = trace = record(graph)
@@ -95,7 +97,7 @@ class TracedHessian(Hessian):
             for span in self._zeros:
                 out[:, span] = 0
 
-    @_paused_collector()
+    @_paused_collector
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         with self._running():
             if len(block) not in self._compressions:
