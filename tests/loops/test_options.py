@@ -104,3 +104,13 @@ def test_an_option_that_the_state_is_built_with_takes_effect_later(option):
     for _ in range(4):
         optimizer.step(problem.loss)
     assert torch.equal(problem.weights, trained(make, 4, plain, **option))
+
+
+def test_a_rank_of_zero_set_later_drops_the_curvature():
+    problem = Problem()
+    optimizer = BY_NAME["AdamLRSFN"](problem.params)
+    optimizer.step(problem.loss)
+    optimizer.param_groups[0]["rank"] = 0
+    optimizer.step(problem.loss)
+    state = optimizer.state_dict()["lrsfn"]["direction"]
+    assert state["preconditioner"]["factors"] == [None] * 4 and state["steps"].eq(2).all()

@@ -30,8 +30,6 @@ from lrsfn_kernels.dispatch import BACKEND_NAMES, get_backend
 
 _COMMON = {"seed": integer(), "backend": one_of(*BACKEND_NAMES)}
 _HESSIAN_BATCHES = one_of("all", "first", "none")
-# The options that the parts read only when they are built.
-_BUILT_IN = ("seed", "history_size")
 
 
 class Parts(NamedTuple):
@@ -100,7 +98,8 @@ class CurvatureOptimizer(torch.optim.Optimizer):
         return trained
 
     def _problem(self, params: list[Tensor], options: Options) -> list[object]:
-        built_in = [options.get(name) for name in _BUILT_IN]
+        # Parts read the first two only when built, and at rank 0 nothing replaces old curvature.
+        built_in = options["seed"], options.get("history_size"), options.get("rank") == 0
         return [self._part_types(options), built_in, *[(id(p), p.dtype, p.shape) for p in params]]
 
     def _build(self, params: list[Tensor], options: Options) -> Parts:
