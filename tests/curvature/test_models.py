@@ -254,29 +254,6 @@ def test_weight_norm(dim, check):
     check(lambda: layer(x).cos().sum(), params, dense_hessian(plain, params))
 
 
-def test_asymmetry_is_refused(every_path):
-    """The Function escapes its own check, since it is defined only once the closure runs."""
-    w = torch.randn(2, 30, requires_grad=True)
-
-    def closure():
-        class Product(Function):
-            @staticmethod
-            def forward(ctx, a, b):
-                ctx.save_for_backward(a)
-                ctx.b = b.detach()
-                return a * b
-
-            @staticmethod
-            def backward(ctx, slope):
-                return slope * ctx.b, slope * ctx.saved_tensors[0]
-
-        return Product.apply(*w).sum() + w.square().sum() / 2
-
-    for _ in every_path():
-        with pytest.raises(RuntimeError, match="asymmetric"):
-            lrsfn.randomized_eigh(lrsfn.HessianOperator(closure, [w]), 5)
-
-
 def test_rounding_noise_is_not_taken_for_asymmetry(every_path):
     w = torch.randn(30, requires_grad=True)
     for _ in every_path():

@@ -7,6 +7,7 @@ from lrsfn.curvature.hessian import HessianOperator
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.operators import DenseOperator, Operator
 from lrsfn.curvature.paths import hessian_paths
+from lrsfn.curvature.refusal import SecondDerivativeError
 from lrsfn.curvature.replay import Replay
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Operator",
     "Recording",
     "Replay",
+    "SecondDerivativeError",
     "evaluate",
     "finite_differences",
     "hessian_paths",

@@ -1,137 +1,174 @@
-"""Checking, once per class, that a custom autograd Function has the right second derivative.
+"""Refusing each custom autograd Function that is not shown to have the right second derivative.
 
-A Function that keeps an intermediate on `ctx` has the right gradient and a silently wrong Hessian.
-Each is checked alone, because finite differences of a whole model fail at its ReLU kinks.
+A Function that hides an intermediate from autograd has the right gradient and a wrong Hessian.
 """
 
+import enum
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
-from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
-from lrsfn.curvature.redirect import Redirect
-from lrsfn.curvature.replay import Replay
+from lrsfn.curvature.function_calls import (
+    Call,
+    call_of,
+    in_place_on_views,
+    only_carries_gradients,
+    recording_calls,
+)
+from lrsfn.curvature.function_check import HIDDEN_PARAMETER, Fault, find_fault
+from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.refusal import refuse
+from lrsfn.curvature.replay import is_capturing
+from lrsfn.curvature.walk import leaf_ids, nodes_from
 
-# Relative step and allowed error. Step² and rounding / step are both far below the latter.
-_DIFFERENCES = {torch.float64: (1e-5, 1e-3), torch.float32: (3e-3, 2e-2)}
+# A schedule or a varying batch changes the details at every step, and must not be checked for ever.
+_CHECKED_VARIANTS = 8
 
-_NAMESPACES = "prims rngprims debug_mode_ops _c10d _dtensor flex_lib mempool streams onnx"
-_TORCH_OPERATORS = tuple(f"GeneratedBackwardFor_{name}_" for name in _NAMESPACES.split())
+_UNSEEN = Fault(
+    "{} was applied outside the closure, where its second derivative cannot be checked",
+    "apply it inside the closure, or detach its result",
+)
+_COMPILED = Fault("the second derivative of the C++ Function {} cannot be checked")
+_CAPTURING = Fault(
+    "the second derivative of {} cannot be checked while a CUDA graph is captured",
+    "take one step on a batch of the same shape first",
+)
+_EXACT_GP = (
+    "compute the loss under gpytorch.settings.fast_computations(False, False, False) and "
+    "gpytorch.settings.trace_mode(True), which make GPyTorch use plain operations"
+)
+_LIBRARY_REMEDIES = {
+    "torchdiffeq": "call torchdiffeq.odeint in place of odeint_adjoint",
+    "gpytorch": _EXACT_GP,
+    "linear_operator": _EXACT_GP,
+}
 
-_verdicts: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
+Verdicts = dict[Hashable, dict[Hashable, Fault | None]]  # by a call's kind, then by its details
 
 
-def is_known_wrong(function: type) -> bool:
-    return _verdicts.get(function, False)
+@dataclass
+class _History:
+    """One class serves many models, so verdicts belong to one set of parameters."""
+
+    passes: int = 0
+    verdicts: weakref.WeakKeyDictionary[type, Verdicts] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+
+_histories: weakref.WeakKeyDictionary[Layout, _History] = weakref.WeakKeyDictionary()
+
+
+def check_on_first_call() -> AbstractContextManager[None]:
+    """For the forward pass of a loss that goes to `vetting`."""
+    return recording_calls
+
+
+def is_custom(node: Any) -> bool:
+    """Whether the node may run code other than torch's own formulas."""
+    return hasattr(node, "_forward_cls") or type(node).__name__ == "CppFunction"
+
+
+def hidden_nodes(nodes: Sequence[Any], layout: Layout) -> list[Any]:
+    """The custom nodes that the CopySlices among `nodes` may hold."""
+    if not in_place_on_views or all(type(node).__name__ != "CopySlices" for node in nodes):
+        return []
+    params = set(map(id, layout.params))
+    return [node for node in in_place_on_views if params & leaf_ids(nodes_from([node]))]
 
 
 @contextmanager
-def check_on_first_call() -> Iterator[None]:
-    """Give each Function from outside torch a verdict the first time that it is applied.
-
-    `apply` is often bound at import time, so it is `forward` that has to be watched.
-    """
-    # Every Function, at any depth of inheritance, has its own direct subclass of this one.
-    nodes = tuple(map(weakref.ref, BackwardCFunction.__subclasses__()))
-    with ExitStack() as stack:
-        for reference in _foreign_functions(nodes):
-            if (function := reference()) is not None and function not in _verdicts:
-                stack.enter_context(_watch(function))
+def vetting(loss: Tensor, nodes: Sequence[Any], layout: Layout) -> Iterator[None]:
+    """Makes the differentiation of `loss` refuse any of these custom nodes that it needs."""
+    history = _histories.setdefault(layout, _History())
+    passes = history.passes + 1
+    # A fault may show only once the weights have moved. Looking again would stall a GPU.
+    recheck = layout.device.type == "cpu" and passes.bit_count() == 1
+    learned: list[tuple[Call, Fault | None]] = []
+    with ExitStack() as hooks:
+        for node in nodes:
+            fault = _fault_of(node, layout, None if recheck else history, learned)
+            # A bad batch is skipped later, and tells nothing of the Function.
+            if fault is None or (learned and not loss.isfinite()):
+                continue
+            # Neither a parameter that autograd cannot see nor a hidden node would run a hook.
+            if fault is HIDDEN_PARAMETER or node in in_place_on_views:
+                _refuse(node, fault)
+            hooks.enter_context(node.register_prehook(functools.partial(_on_use, node, fault)))
         yield
+    if learned and not loss.isfinite():
+        return
+    history.passes = passes
+    for call, fault in learned:
+        variants = history.verdicts.setdefault(call.function, {}).setdefault(_kind(call), {})
+        if len(variants) < _CHECKED_VARIANTS or _details(call) in variants:
+            variants[_details(call)] = fault or variants.get(_details(call))
 
 
-@functools.lru_cache(1)
-def _foreign_functions(nodes: tuple[weakref.ref, ...]) -> list[weakref.ref]:
-    functions = filter(None, [getattr(node(), "_forward_cls", None) for node in nodes])
-    return [weakref.ref(function) for function in functions if _is_foreign(function)]
+def _fault_of(
+    node: Any, layout: Layout, history: _History | None, learned: list[tuple[Call, Fault | None]]
+) -> Fault | None:
+    function = getattr(node, "_forward_cls", None)
+    if function is None:
+        return _COMPILED if "CppNode" in node.name() else None
+    if function is CheckpointFunction:
+        refuse(
+            "reentrant checkpointing hides parameters from second derivatives",
+            "pass use_reentrant=False to torch.utils.checkpoint.checkpoint",
+        )
+    if only_carries_gradients(function):
+        return None
+    if (call := call_of(node)) is None:
+        return _UNSEEN
+    variants = history.verdicts.get(function, {}).get(_kind(call), {}) if history else {}
+    if _details(call) in variants:
+        return variants[_details(call)]
+    if len(variants) == _CHECKED_VARIANTS:
+        return next(filter(None, variants.values()), None)
+    if is_capturing():
+        return _CAPTURING
+    fault = find_fault(call, layout.params)
+    learned.append((call, fault))
+    return fault
 
 
-def _is_foreign(function: type) -> bool:
-    """torch.library makes a Function for each custom operator, and torch has many of its own."""
-    if function.__module__.startswith("torch._library."):
-        return not function.__name__.startswith(_TORCH_OPERATORS)
-    return not function.__module__.startswith("torch.")
+def _kind(call: Call) -> Hashable:
+    """What most often selects a Function's formula."""
 
-
-def _watch(function: Any) -> Redirect:
-    forward = function.forward
-    takes_context = function.setup_context is Function.setup_context
-
-    @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        inputs = args[1:] if takes_context else args
-        if function not in _verdicts and not kwargs and any(map(_is_variable, inputs)):
-            _verdicts[function] = False
-            _verdicts[function] = _is_wrong(function, inputs)
-        return forward(*args, **kwargs)
-
-    return Redirect(function, "forward", staticmethod(watched))
-
-
-def _is_variable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad and value.is_floating_point()
-
-
-def _is_wrong(function: Any, inputs: Sequence[Any]) -> bool:
-    # A Function that accepts neither type, or that refuses to run alone, cannot be judged.
-    if "Checkpoint" not in function.__name__:
-        for dtype in _DIFFERENCES:
-            with suppress(Exception), torch.enable_grad():
-                return _disagrees(function, inputs, dtype)
-    return False
-
-
-def _disagrees(function: Any, inputs: Sequence[Any], dtype: torch.dtype) -> bool:
-    """Whether autograd's derivative of the backward formula differs from a central difference."""
-    step, tolerance = _DIFFERENCES[dtype]
-    replay, generator = Replay(), torch.Generator().manual_seed(0)
-
-    def noise(like: Tensor) -> Tensor:
-        return (torch.rand(like.shape, generator=generator, device="cpu") * 2 - 1).to(like)
-
-    def private(value: Any) -> Any:
-        if not isinstance(value, Tensor):
+    def kind(value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return value.dtype, value.ndim, id(value) in call.variables
+        if isinstance(value, bool | str | enum.Enum):
             return value
-        return value.detach().to(dtype if value.is_floating_point() else value.dtype, copy=True)
+        return type(value).__qualname__, getattr(value, "__code__", None)
 
-    moving = [i for i, value in enumerate(inputs) if _is_variable(value)]
-    points = {i: private(inputs[i]) for i in moving}
-    # Steps relative to each entry keep it inside the domain of a logarithm or a root.
-    directions = {i: point.masked_fill(point == 0, 1) * noise(point) for i, point in points.items()}
-    weights: list[Tensor] = []
-
-    def slopes(distance: Tensor | float) -> Tensor:
-        moved = {i: (points[i] + distance * directions[i]).requires_grad_() for i in moving}
-        arguments = [moved[i].clone() if i in moved else private(v) for i, v in enumerate(inputs)]
-        with replay.again():
-            result = function.apply(*arguments)
-            outputs = list(filter(_is_variable, result if isinstance(result, tuple) else [result]))
-            weights[:] = weights or [noise(output).requires_grad_() for output in outputs]
-            found = torch.autograd.grad(
-                outputs, list(moved.values()), weights, create_graph=True, materialize_grads=True
-            )
-        return torch.cat([slope.reshape(-1) for slope in found])
-
-    distance = points[moving[0]].new_zeros((), requires_grad=True)
-    centre = slopes(distance)
-    # Differentiating twice turns autograd's vector-Jacobian product into d(centre)/d(distance).
-    dual = torch.zeros_like(centre, requires_grad=True)
-    claimed = _derivative(_derivative(centre, distance, dual), dual, None)
-    measured = (slopes(step) - slopes(-step)) / (2 * step)
-    rounding = 30 * torch.finfo(dtype).eps / step * centre.abs()
-    allowed = tolerance * (measured.abs() + measured.abs().mean()) + rounding
-    # A kink within the step spoils one side of the difference, and shows as lost smoothness.
-    bend = (slopes(step) + slopes(-step) - 2 * centre).abs() / step
-    return bool(((claimed - measured).abs() > allowed + bend).any())
+    return *map(kind, call.arguments), *call.keywords, *call.autocast.values()
 
 
-def _derivative(output: Tensor, source: Tensor, weight: Tensor | None) -> Tensor:
-    if not output.requires_grad:
-        return torch.zeros_like(source)
-    return torch.autograd.grad(output, source, weight, create_graph=True, materialize_grads=True)[0]
+def _details(call: Call) -> Hashable:
+    """Numbers and shapes. Ranks differ in them, and must all repeat a collective or none."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return ()
+    numbers = [value for value in call.arguments if isinstance(value, int | float)]
+    return *numbers, *(value.shape for value in call.arguments if isinstance(value, Tensor))
+
+
+def _on_use(node: Any, fault: Fault, cotangents: Sequence[Tensor | None]) -> None:
+    varies = any(tensor is not None and tensor.requires_grad for tensor in cotangents)
+    if varies or not fault.needs_varying_cotangent:
+        _refuse(node, fault)
+
+
+def _refuse(node: Any, fault: Fault) -> NoReturn:
+    if (function := getattr(node, "_forward_cls", None)) is None:
+        refuse(fault.cause.format(node.name()), fault.remedy)
+    name = function.__name__.removeprefix("GeneratedBackwardFor_")
+    library = function.__module__.partition(".")[0]
+    refuse(fault.cause.format(name), _LIBRARY_REMEDIES.get(library, fault.remedy))

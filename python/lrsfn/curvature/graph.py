@@ -1,28 +1,24 @@
 """The gradient of a loss with its own graph, checked to be worth differentiating."""
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import _engine_run_backward
 
-from lrsfn.curvature import costs, rewrites
-from lrsfn.curvature.custom_functions import is_known_wrong
+from lrsfn.curvature import costs, custom_functions, rewrites
 from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.refusal import refuse
 from lrsfn.curvature.second_order import Hooks, Seen, backward_pass, parameter_hooks
+from lrsfn.curvature.walk import leaf_ids, nodes_behind
 
 DISCONNECTED = (
     "the loss does not depend on the parameters; compute it from them inside the closure, "
     "outside torch.no_grad(), and return it without .detach() or .item()"
-)
-REMEDY = (
-    "replace it, or wrap the closure in lrsfn.finite_differences(closure), whose products need "
-    "only gradients"
 )
 _LAYERS = {"MmBackward0", "AddmmBackward0", "ConvolutionBackward0"}
 # torch's own Functions that hand their gradients on unchanged.
@@ -49,29 +45,34 @@ class GradientGraph:
     def __init__(self, loss: Tensor, layout: Layout, seen: Seen) -> None:
         self.layout, self.seen = layout, seen
         self._live = tuple(p for p in layout.params if p.requires_grad)
-        nodes = _walk(loss)
-        _refuse_broken(nodes)
-        if not {id(p) for p in self._live} & {id(getattr(n, "variable", None)) for n in nodes}:
+        nodes = nodes_behind([loss])
+        custom = [node for node in nodes if custom_functions.is_custom(node)]
+        custom += custom_functions.hidden_nodes(nodes, layout)
+        if not nodes:
             raise ValueError(DISCONNECTED)
         sizes = [_output_size(node) for node in nodes]
         self.elements, self.widest = sum(sizes), max(sizes)
         self._operations = sum(costs.operations_in(type(node).__name__) for node in nodes)
-        self.untraced = _reason_not_to_trace(nodes)
+        self.untraced = _reason_not_to_trace(custom)
         # A custom backward is user code too.
         seen.recomputes |= self.untraced is not None
         if not self.untraced and not self.repays_tracing(costs.USUAL_PRODUCTS):
             self.untraced = "the loss is too small to repay tracing"
         self.layers: list[Layer] = []
-        with ExitStack() as stack:
+        seen.hooks += _module_hooks(custom)
+        with self._differentiating(), ExitStack() as stack:
+            if custom:
+                stack.enter_context(custom_functions.vetting(loss, custom, layout))
+            if leaf_ids(nodes).isdisjoint(map(id, self._live)):
+                raise ValueError(DISCONNECTED)
             for node in nodes:
                 self._prepare(node, stack)
-            with self._differentiating():
-                found = torch.autograd.grad(loss, self._live, create_graph=True, allow_unused=True)
-                self.gradients = self._per_parameter(found)
-                self._slopes = [
-                    slope.to_dense() if slope is not None and slope.requires_grad else None
-                    for slope in self.gradients
-                ]
+            found = torch.autograd.grad(loss, self._live, create_graph=True, allow_unused=True)
+            self.gradients = self._per_parameter(found)
+            self._slopes = [
+                slope.to_dense() if slope is not None and slope.requires_grad else None
+                for slope in self.gradients
+            ]
 
     def repays_tracing(self, products: int) -> bool:
         sizes = self._operations, self.elements, self.layout.size
@@ -82,19 +83,10 @@ class GradientGraph:
         if name in _LAYERS and not self.untraced:
             self.layers.append(Layer(node))
             stack.enter_context(node.register_prehook(self.layers[-1].own_delta))
-        if name == "ConvolutionBackward0":
-            stack.enter_context(node.register_hook(rewrites.plain_convolution))
-        elif name == "WeightNormInterfaceBackward0":
-            saved = {"v": node._saved_v, "g": node._saved_g, "dim": node._saved_dim}
-            stack.enter_context(
-                node.register_hook(functools.partial(rewrites.plain_weight_norm, **saved))
-            )
-        elif name == "BackwardHookFunctionBackward":
-            # A handle is the only way to the table that holds a module's backward hooks.
-            with node.register_hook(print) as handle:
-                self.seen.hooks.append(handle.hooks_dict_ref())
-        elif hasattr(node, "_forward_cls"):
-            stack.enter_context(node.register_hook(functools.partial(_vet, node._forward_cls)))
+        if name in rewrites.REWRITES:
+            stack.enter_context(node.register_hook(rewrites.REWRITES[name](node)))
+        elif name == "Error":
+            refuse("a once_differentiable Function is differentiated inside the loss")
 
     def _per_parameter(self, values: Sequence[Tensor | None]) -> list[Tensor | None]:
         if len(values) == len(self.layout.params):
@@ -117,9 +109,7 @@ class GradientGraph:
         except RuntimeError as error:
             if "derivative for" not in str(error) or "not implemented" not in str(error):
                 raise
-            raise RuntimeError(
-                f"the loss uses an operation with no second derivative ({error}); {REMEDY}"
-            ) from error
+            refuse(f"the loss uses an operation with no second derivative ({error})")
 
     def product(self, directions: Sequence[Tensor | None]) -> list[Tensor | None]:
         """H v, both as one tensor per parameter. A direction with no slope is not read."""
@@ -134,53 +124,20 @@ class GradientGraph:
         return self._per_parameter(found)
 
 
-def _walk(loss: Tensor) -> list[Any]:
-    if not loss.requires_grad:
-        return []
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
-    seen = {nodes[0], None}
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return nodes
-
-
 def _output_size(node: Any) -> int:
     return sum(math.prod(out.shape) for out in node._input_metadata if not out.is_nested_tensor)
 
 
-def _refuse_broken(nodes: Sequence[Any]) -> None:
+def _module_hooks(nodes: Sequence[Any]) -> Iterator[Hooks]:
     for node in nodes:
-        if type(node).__name__ == "CheckpointFunctionBackward":
-            raise RuntimeError(
-                "reentrant checkpointing hides parameters from second derivatives; pass "
-                "use_reentrant=False to torch.utils.checkpoint.checkpoint"
-            )
-        if type(node).__name__ == "Error":
-            _refuse("a once_differentiable Function is differentiated inside the loss")
+        if type(node).__name__ == "BackwardHookFunctionBackward":
+            # A handle is the only way to the table that holds a module's backward hooks.
+            with node.register_hook(print) as handle:
+                table = handle.hooks_dict_ref()
+            yield table
 
 
-def _reason_not_to_trace(nodes: Sequence[Any]) -> str | None:
-    for node in nodes:
-        name = type(node).__name__
-        # Such code may call kernels that a trace cannot see.
-        if name not in _TRANSPARENT and (hasattr(node, "_forward_cls") or name == "CppFunction"):
-            return f"the loss uses the custom Function {node.name()}"
-    return None
-
-
-def _vet(function: type, inputs: rewrites.Gradients, outputs: rewrites.Gradients) -> None:
-    name = function.__name__
-    if any(type(getattr(slope, "grad_fn", None)).__name__ == "Error" for slope in inputs):
-        _refuse(f"{name} is marked once_differentiable, so it has no second derivative")
-    if is_known_wrong(function):
-        _refuse(
-            f"the second derivative of {name} disagrees with finite differences, as it does when "
-            "backward reads an intermediate from ctx instead of recomputing it from saved inputs"
-        )
-
-
-def _refuse(cause: str) -> NoReturn:
-    raise RuntimeError(f"{cause}; {REMEDY}")
+def _reason_not_to_trace(custom: Sequence[Any]) -> str | None:
+    """Such code may call kernels that a trace cannot see."""
+    names = [node.name() for node in custom if type(node).__name__ not in _TRANSPARENT]
+    return f"the loss uses the custom Function {names[0]}" if names else None

@@ -1,5 +1,7 @@
 """Symmetric operators that act on the rows of a block."""
 
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,11 +9,17 @@ from torch import Tensor
 
 from lrsfn.curvature import costs
 from lrsfn.curvature.coordinates import Coordinates
-from lrsfn.curvature.graph import REMEDY
 from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.refusal import refuse
+from lrsfn.curvature.replay import is_capturing
+from lrsfn.curvature.sandbox import Jitter
 from lrsfn.curvature.scratch import Scratch, scratch_rows
 from lrsfn_kernels.backends.interface import Backend, arithmetic_dtype
 from lrsfn_kernels.blocks import no_autocast
+
+# The parameter sets off the CPU whose Hessian has had its one check for asymmetry.
+_inspected: weakref.WeakSet[Layout] = weakref.WeakSet()
+_RESCALE = 700
 
 
 class Operator:
@@ -59,6 +67,10 @@ class Operator:
         self._inspect(compressed[:group, :group], block)
         return compressed
 
+    def check_symmetry(self, square: Tensor, rows: Tensor) -> None:
+        """For a caller that forms `square` = rows H rowsᵀ without `compress`."""
+        self._inspect(square, rows)
+
     def _inspect(self, corner: Tensor, block: Tensor) -> None:
         """Sees the leading square of a compression, in which both triangles are computed."""
 
@@ -75,27 +87,35 @@ class Hessian(Operator):
 
     def __init__(self, coordinates: Coordinates, layout: Layout, paths: list[Path]) -> None:
         super().__init__(coordinates, layout.dtype, layout.device)
-        self.scratch = layout.scratch
+        self.scratch, self._layout = layout.scratch, layout
+        # Ranks whose products are averaged must decide alike how often to call the closure.
+        self.over_ranks: Callable[[Tensor], Tensor] = torch.positive
         self.paths = paths * len(layout.params) if len(paths) == 1 else paths
 
     def _inspect(self, corner: Tensor, block: Tensor) -> None:
-        """A wrong second derivative is seldom symmetric. Looking would stall a GPU's queue."""
+        """A wrong second derivative is seldom symmetric. Looking stalls a GPU, so there once."""
         if self.device.type != "cpu":
+            if self._layout in _inspected or is_capturing():
+                return
+            _inspected.add(self._layout)
+        skew = corner - corner.T
+        if not skew.norm() > 0.05 * corner.norm():
             return
-        skew = (corner - corner.T).norm()
-        if not skew > 0.05 * corner.norm():
-            return
-        # Rounding is asymmetric too, but unlike a wrong formula it changes with the scale.
-        rows = block[: len(corner)].to(self.dtype)
-        plain, scaled = torch.empty_like(rows), 0.7 * rows
+        # Rounding is asymmetric too, and is all there is to a vanishing Hessian. Unlike a wrong
+        # formula, it changes with the operands' last digits, and underflow with their scale.
+        rows = block[list(divmod(int(skew.abs().argmax()), len(skew)))].to(self.dtype)
+        plain, shaken = torch.empty_like(rows), _RESCALE * rows
+        self.expect(2 * len(rows))
         self.multiply(rows, plain)
-        self.multiply(scaled, scaled)
-        first, second = plain @ rows.T, scaled @ rows.T / 0.7
-        if (first - first.T).norm() > 30 * (first - second).norm() + 0.02 * first.norm():
-            raise RuntimeError(
-                f"the Hessian is {float(skew / corner.norm()):.0%} asymmetric, so an operation in "
-                f"the loss has a wrong second derivative (torch.autograd.gradgradcheck finds it); "
-                f"{REMEDY}"
+        with Jitter():
+            self.multiply(shaken, shaken)
+        first, second = plain.double() @ rows.double().T, shaken.double() @ rows.double().T
+        noise = (first - second / _RESCALE).norm()
+        if (first - first.T).norm() > 30 * noise + 0.02 * first.norm():
+            refuse(
+                f"the Hessian is {float(skew.norm() / corner.norm()):.0%} asymmetric, so an "
+                "operation in the loss has a wrong second derivative "
+                "(torch.autograd.gradgradcheck finds it)"
             )
 
 

@@ -1,5 +1,6 @@
-"""Hooks that replace the graph behind a node's gradients, where torch's is wrong or slow."""
+"""Hooks that replace the graph behind a node's gradients, if torch's is wrong, absent or slow."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,46 @@ from torch import Tensor
 from torch.autograd import Function
 
 Gradients = tuple[Any, ...]
+Hook = Callable[[Gradients, Gradients], Any]
+
+# How torch's loss nodes save reduction="mean".
+_MEAN = 1
+
+
+def plain_hardsigmoid(inputs: Gradients, outputs: Gradients, x: Tensor) -> Gradients:
+    return (outputs[0] * (x.abs() < 3) / 6,)
+
+
+def plain_multi_margin(
+    inputs: Gradients,
+    outputs: Gradients,
+    x: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Tensor | None,
+    reduction: int,
+) -> Gradients:
+    scores, target = torch.atleast_2d(x), target.view(-1, 1)
+    excess = (margin - scores.gather(1, target) + scores).relu().scatter(1, target, 0.0)
+    count = scores.numel() if reduction == _MEAN else scores.shape[1]
+    share = outputs[0].reshape(-1, 1) / count * (1 if weight is None else weight[target])
+    slopes = share * (2 * excess if p == 2 else excess > 0)
+    return (slopes.scatter(1, target, -slopes.sum(1, keepdim=True)).view_as(x),)
+
+
+def plain_multilabel_margin(
+    inputs: Gradients,
+    outputs: Gradients,
+    x: Tensor,
+    target: Tensor,
+    reduction: int,
+    is_target: Tensor,
+) -> Gradients:
+    """The loss is piecewise linear, so its slopes at a unit gradient are constants."""
+    backward = torch.ops.aten.multilabel_margin_loss_backward
+    unit = backward(torch.ones_like(outputs[0]), x.detach(), target, reduction, is_target)
+    return ((outputs[0].reshape(-1, 1) * unit).view_as(x),)
 
 
 def plain_weight_norm(inputs: Gradients, outputs: Gradients, v: Tensor, g: Tensor, dim: int) -> Any:
@@ -61,3 +102,28 @@ class _ConvolutionSlopes(Function):
             if ctx.needs_input_grad[1]:
                 to_x = backward(delta, x, w_dot, None, *ctx.settings, [True, False, False])[0]
         return sum(parts[1:], parts[0]) if parts else None, to_x, to_w, None, None
+
+
+def _with_saved(rewrite: Callable[..., Any], *names: str) -> Callable[[Any], Hook]:
+    def hook_for(node: Any) -> Hook:
+        # Inside the hook would be too late: a checkpointed tensor unpacks once in each pass.
+        saved = [getattr(node, f"_saved_{name}") for name in names]
+        return lambda inputs, outputs: (
+            None if outputs[0] is None else rewrite(inputs, outputs, *saved)
+        )
+
+    return hook_for
+
+
+# From the name of a node's type to what makes its hook.
+REWRITES = {
+    "ConvolutionBackward0": _with_saved(plain_convolution),
+    "HardsigmoidBackward0": _with_saved(plain_hardsigmoid, "self"),
+    "MultiMarginLossBackward0": _with_saved(
+        plain_multi_margin, "self", "target", "p", "margin", "weight", "reduction"
+    ),
+    "MultilabelMarginLossBackward0": _with_saved(
+        plain_multilabel_margin, "self", "target", "reduction", "is_target"
+    ),
+    "WeightNormInterfaceBackward0": _with_saved(plain_weight_norm, "v", "g", "dim"),
+}
