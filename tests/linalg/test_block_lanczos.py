@@ -38,7 +38,5 @@ def test_a_small_matrix_is_decomposed_whole():
 def test_bad_input_is_refused():
     with pytest.raises(ValueError, match="tolerance=0"):
         lrsfn.randomized_eigh(torch.eye(300), 2, tolerance=0)
-    with pytest.raises(ValueError, match="rank=290"):
-        lrsfn.randomized_eigh(torch.eye(300), 290, tolerance=0.1)
     with pytest.raises(ValueError, match="not finite"):
         lrsfn.randomized_eigh(torch.eye(300) * torch.nan, 2, tolerance=0.1)

@@ -15,10 +15,11 @@ def rebuilt(pairs):
     return (vectors * values) @ vectors.T
 
 
+@pytest.mark.parametrize("passes", [None, 0])
 @pytest.mark.parametrize("size", [3, 12, 80])
-def test_a_low_rank_matrix_is_recovered_and_the_vectors_stay_orthonormal(size):
+def test_a_low_rank_matrix_is_recovered_and_the_vectors_stay_orthonormal(size, passes):
     matrix = symmetric_with([-4, 2, 1], size)
-    pairs = lrsfn.randomized_eigh(matrix, 6)
+    pairs = lrsfn.randomized_eigh(matrix, 6, power_iterations=passes)
     rank = min(6, size)
     torch.testing.assert_close(
         pairs.eigenvalues, torch.tensor([-4, 2, 1, 0, 0, 0], dtype=F64)[:rank]
@@ -29,8 +30,9 @@ def test_a_low_rank_matrix_is_recovered_and_the_vectors_stay_orthonormal(size):
     assert relative_error(rebuilt(pairs), matrix) < 1e-13
 
 
-def test_the_zero_matrix():
-    values, vectors = lrsfn.randomized_eigh(torch.zeros(40, 40), 5)
+@pytest.mark.parametrize("passes", [None, 0])
+def test_the_zero_matrix(passes):
+    values, vectors = lrsfn.randomized_eigh(torch.zeros(90, 90), 5, power_iterations=passes)
     assert not values.any()
     torch.testing.assert_close(vectors.T @ vectors, torch.eye(5))
 
@@ -41,7 +43,10 @@ def test_the_error_follows_the_trailing_eigenvalues(values, rank):
     """Equations 12 and 13 of the paper, with one pair of constants for every spectrum."""
     matrix = symmetric_with(values * SIGNS)
     errors = torch.stack(
-        [matrix - rebuilt(lrsfn.randomized_eigh(matrix, rank, seed=s)) for s in range(8)]
+        [
+            matrix - rebuilt(lrsfn.randomized_eigh(matrix, rank, power_iterations=0, seed=s))
+            for s in range(8)
+        ]
     )
     assert 0.999 * values[rank] <= torch.linalg.matrix_norm(errors, 2).mean() <= 3 * values[rank]
     assert torch.linalg.matrix_norm(errors).mean() <= values[rank:].sum()

@@ -117,7 +117,9 @@ def measure_stability(
     with torch.no_grad(), no_autocast(layout.device):
         whole = randomized_eigh(_Mean(hessians), rank + 1, tolerance=_TOLERANCE, seed=seed)
         centre = _Absolute(whole, rank)
-        sketches = [_Absolute(randomized_eigh(h, rank, seed=seed), rank) for h in hessians]
+        # The optimizer sees each batch through a plain sketch, whose error is part of the noise.
+        plain = functools.partial(randomized_eigh, power_iterations=0, seed=seed)
+        sketches = [_Absolute(plain(hessian, rank), rank) for hessian in hessians]
         return Stability(
             SignedSpectrum(whole.eigenvalues.cpu(), layout.size),
             # The mean of m batches still holds 1/m of their variance.

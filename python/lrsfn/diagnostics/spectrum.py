@@ -62,12 +62,11 @@ def signed_spectrum(
     tolerance: float | None = None,
     seed: int | None = None,
 ) -> SignedSpectrum:
-    """The `count` eigenvalues of largest magnitude, for 3 (count + 10) Hessian products.
+    """The `count` eigenvalues of largest magnitude, right to 1% or to a `tolerance`.
 
-    The last few come out too small where the spectrum is flat. A `tolerance` converges them all, as
-    in `randomized_eigh`.
+    The method and its cost are those of `randomized_eigh`.
     """
     with Replay().again():
         hessian = HessianOperator(closure, [p for p in params if p.requires_grad])
-    pairs = randomized_eigh(hessian, count, power_iterations=1, tolerance=tolerance, seed=seed)
+    pairs = randomized_eigh(hessian, count, tolerance=tolerance, seed=seed)
     return SignedSpectrum(pairs.eigenvalues.cpu(), hessian.shape[0])

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lrsfn.arguments import POSITIVE, integer, one_of
 from lrsfn.curvature import DenseOperator, HessianOperator, Operator
-from lrsfn.linalg import block_lanczos
+from lrsfn.linalg.block_lanczos import NOT_FINITE, basis_rows
+from lrsfn.linalg.dominant import DEFAULT_TOLERANCE, dominant_pairs, first_width
 from lrsfn.linalg.sketch import decompose, decompose_whole, sample_range
 from lrsfn_kernels.backends.interface import MAX_RANK, Backend
 from lrsfn_kernels.block_qr import condition, orthonormalize_rows
@@ -34,7 +35,7 @@ def randomized_eigh(
     rank: int,
     *,
     oversampling: int = 10,
-    power_iterations: int = 0,
+    power_iterations: int | None = None,
     tolerance: float | None = None,
     residuals: bool = False,
     seed: int | None = None,
@@ -42,65 +43,70 @@ def randomized_eigh(
 ) -> Eigenpairs:
     """The `rank` eigenpairs of largest magnitude of a Hessian or a dense symmetric matrix.
 
-    With k = rank + oversampling random rows Ω and q power iterations, Q spans Ω H^(q+1) and the
-    pairs come from Q H Qᵀ. That costs (q + 2) k products, and `rank` more for the residuals.
-    A rank above d is clamped.
+    By default each eigenvalue is right to 1%, or to the rounding of the largest. Block Lanczos runs
+    until each ‖Hu − λu‖ ≤ tolerance |λ|, and a random vector then shows that no larger eigenvalue
+    was left out. That takes a few products per pair, up to 100 more, and a basis of about
+    4 rank + 48 rows. A rank above d is clamped.
 
-    With a `tolerance`, block Lanczos runs instead, until each ‖Hu − λu‖ ≤ tolerance |λ|. That takes
-    a few products per pair and a basis of 4 rank + 48 rows. Like any Krylov method it may find
-    too few copies of an eigenvalue that is repeated exactly (more than 4 times).
+    Given `power_iterations` q and no `tolerance`, this is the optimizers' plain sketch, which is
+    rough where the spectrum is flat. For k = rank + oversampling random rows Ω, Q spans Ω H^(q+1)
+    and the pairs come from Q H Qᵀ, in (q + 2) k products.
+
+    The `residuals` cost `rank` products more.
     """
     operator = _as_operator(matrix)
     integer(1).check("rank", rank)
     rank = min(rank, operator.dimension)
     integer(1, MAX_RANK).check("rank", rank)
     integer(0).check("oversampling", oversampling)
-    integer(0).check("power_iterations", power_iterations)
+    (integer(0) | one_of(None)).check("power_iterations", power_iterations)
     (integer() | one_of(None)).check("seed", seed)
     (POSITIVE | one_of(None)).check("tolerance", tolerance)
     device = operator.device
     kernels = get_backend(backend, device)
     key = probe_key(torch.initial_seed() if seed is None else seed, 0, device)
 
-    expected = (power_iterations + 2) * (rank + oversampling)
-    if tolerance is not None:
-        expected = block_lanczos.basis_rows(rank)
     # Any other operator's owner may be relying on its coordinates.
-    operator.expect(expected, compact=isinstance(matrix, HessianOperator))
-    width = min(rank + oversampling, operator.size, MAX_RANK)
-    if tolerance is not None:
-        integer(1, block_lanczos.MAX_CONVERGED_RANK).check("with a tolerance, rank", rank)
-        width = min(block_lanczos.basis_rows(rank), operator.size)
-    block = empty_block(width, operator.size, operator.dtype, device)
-    unused_damping = small_tensor([1.0, 0.0, 0.0], device)
-    if width == operator.size:
-        spectrum, products = decompose_whole(operator, block, kernels, unused_damping), width
-    elif tolerance is not None:
-        spectrum, products = block_lanczos.converge(
-            operator, block, rank, tolerance, kernels, key, unused_damping
-        )
-        block = block[: len(spectrum.rotation)]
+    compact = isinstance(matrix, HessianOperator)
+    if power_iterations is not None and tolerance is None:
+        operator.expect((power_iterations + 2) * (rank + oversampling), compact)
+        width = min(rank + oversampling, operator.size, MAX_RANK)
+        values, rows, products = _sketch(operator, width, power_iterations, kernels, key)
     else:
-        sample_range(operator, block, kernels, key)
-        for _ in range(power_iterations):
-            condition(block, kernels)
-            operator.multiply(block, block)
-        spectrum = decompose(operator, block, kernels, unused_damping)
-        products = (power_iterations + 2) * width
-    if not spectrum.eigenvalues.isfinite().all():
-        raise ValueError("the matrix's products are not finite; check the loss and the weights")
-
-    kernels.transform(block, spectrum.rotation, torch.ones_like(spectrum.eigenvalues))
-    rows, values = block[:rank], spectrum.eigenvalues[:rank].to(operator.dtype)
+        operator.expect(basis_rows(rank, first_width(rank), operator.size), compact)
+        tolerance = tolerance or DEFAULT_TOLERANCE
+        values, rows, products = dominant_pairs(operator, rank, tolerance, kernels, key)
+    rows, values = rows[:rank], values[:rank].to(operator.dtype)
     norms = None
     if residuals:
         norms = _residual_norms(operator, rows, values)
         products += len(rows)
         norms = torch.nn.functional.pad(norms, (0, rank - len(rows)))
-    found = spectrum.rotation[:rank].any(1)
+    found = kernels.row_peaks(rows) > 0
     vectors = _fill_null_space(operator.coordinates.lift(rows), found, rank, kernels, key)
     values = torch.nn.functional.pad(values, (0, rank - len(rows)))
     return Eigenpairs(values, vectors.T, norms, products)
+
+
+def _sketch(
+    operator: Operator, width: int, power_iterations: int, backend: Backend, key: Tensor
+) -> tuple[Tensor, Tensor, int]:
+    """Eigenvalues, eigenvectors as rows (zero where the range ran out), and the products spent."""
+    block = empty_block(width, operator.size, operator.dtype, operator.device)
+    unused_damping = small_tensor([1.0, 0.0, 0.0], operator.device)
+    if width == operator.size:
+        spectrum, products = decompose_whole(operator, block, backend, unused_damping), width
+    else:
+        sample_range(operator, block, backend, key)
+        for _ in range(power_iterations):
+            condition(block, backend)
+            operator.multiply(block, block)
+        spectrum = decompose(operator, block, backend, unused_damping)
+        products = (power_iterations + 2) * width
+    if not spectrum.eigenvalues.isfinite().all():
+        raise ValueError(NOT_FINITE)
+    backend.transform(block, spectrum.rotation, torch.ones_like(spectrum.eigenvalues))
+    return spectrum.eigenvalues, block, products
 
 
 def _as_operator(matrix: HessianOperator | Operator | Tensor) -> Operator:
