@@ -23,6 +23,8 @@ LOOPED_ELEMENTS = 1 << 14
 LOOPED_CONVOLUTION = 1 << 22
 # oneDNN's matrix product is up to twice as fast as BLAS, but takes 10 µs to start.
 SMALLEST_ONEDNN = 1 << 20
+# It serves this many shapes of a model's graph: enough for a short last batch and a Hessian batch.
+ONEDNN_GRAPHS = 4
 
 
 @functools.cache
@@ -44,6 +46,12 @@ def working_elements(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // 32
     return 1 << 28
+
+
+def trace_elements(device: torch.device, elements: int) -> int:
+    """How many numbers a trace may keep, for a loss whose tensors hold `elements`."""
+    # Autograd itself needs two or three times the loss's tensors.
+    return max(working_elements(device), 3 * elements)
 
 
 def operations_in(node_name: str) -> int:

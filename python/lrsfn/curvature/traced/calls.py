@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import costs
-from lrsfn.curvature.traced.nodes import Constant, Node, in_order, memory_order
+from lrsfn.curvature.traced.nodes import Constant, Node, Shape, in_order, memory_order
 
 # These broadcast, so one call serves all directions.
 BROADCASTING = {"hardtanh_backward", "masked_fill", "threshold_backward", "where"}
@@ -69,7 +69,7 @@ class Call(Node):
         arguments: Sequence[Any],
         keywords: dict[str, Any],
         size: int,
-        strides: Sequence[Sequence[int]] = (),
+        strides: Sequence[Shape] = (),
     ) -> None:
         operands = [leaf for leaf in _leaves(arguments) if isinstance(leaf, Node)]
         super().__init__(operands, [size], operands[0].dtype)

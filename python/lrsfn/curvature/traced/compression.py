@@ -19,6 +19,7 @@ from torch import Tensor
 from lrsfn.curvature import costs
 from lrsfn.curvature.scratch import Scratch, scratch_rows
 from lrsfn.curvature.traced import views
+from lrsfn.curvature.traced.budget import active_budget
 from lrsfn.curvature.traced.convolution import channels_last_order
 from lrsfn.curvature.traced.nodes import Node, substitute
 from lrsfn.curvature.traced.program import Output, Program, even_chunk
@@ -135,7 +136,8 @@ def _is_computed(node: Node, readers: Readers) -> bool:
 def _choose_cuts(trace: Trace, readers: Readers, block: Tensor) -> list[tuple[Node, Node]]:
     """The cuts that save most per stored number, while all directions' tangents fit."""
     saved = {cotangent: _work_after(cotangent, readers) for cotangent, _ in trace.cuts}
-    room = max(costs.working_elements(block.device), block.numel() // 4) // len(block)
+    spare = min(active_budget().spare() / block.itemsize, costs.working_elements(block.device))
+    room = max(spare, block.numel() // 4) // len(block)
     chosen = []
     for cotangent, tangent in sorted(trace.cuts, key=lambda c: -saved[c[0]] / max(c[0].size, 1)):
         pays = costs.cut_pays(tangent.size, saved[cotangent], len(block))

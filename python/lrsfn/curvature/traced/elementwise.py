@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lrsfn.curvature.traced.nodes import Constant, Node, Shape, ordered
+from lrsfn.curvature.traced.nodes import Constant, Node, Shape, keep_to_budget, ordered
 from lrsfn.curvature.traced.views import Expand, expand, reshape, with_rank
 
 
@@ -97,6 +97,9 @@ def _eliminate(node: Combine, readers: dict[Node, dict[Combine, None]]) -> bool:
             readers[operand][target] = None
     for operand in terms:
         del readers[operand][node]
+    # Nothing reads the node now, so its coefficients can be freed.
+    terms.clear()
+    keep_to_budget()
     return True
 
 
@@ -112,12 +115,14 @@ class Scale(Pointwise):
         super().__init__([operand], _broadcast(operand.shape, factor), operand.dtype)
         self._scale, self._constant = factor
         if self._constant is not None and self._scale != 1:
-            self._constant = Constant(self._constant.tensor * self._scale)
+            key = "times", self._scale
+            self._constant = self._constant.form(key, lambda t: Constant(t * self._scale))
 
     def run(self, *values: Tensor, out: Tensor | None = None) -> Tensor:
         if self._constant is None:
             return torch.mul(values[0], self._scale, out=out)
-        return torch.mul(values[0], self._constant.like(values[0] if out is None else out), out=out)
+        constant = self._constant.like(values[0] if out is None else out, replace=True)
+        return torch.mul(values[0], constant, out=out)
 
 
 class Accumulate(Pointwise):
@@ -130,7 +135,7 @@ class Accumulate(Pointwise):
         total, value = values
         if self._constant is None:
             return torch.add(total, value, alpha=self._scale, out=out)
-        constant = self._constant.like(total if out is None else out)
+        constant = self._constant.like(total if out is None else out, replace=True)
         return torch.addcmul(total, value, constant, value=self._scale, out=out)
 
 

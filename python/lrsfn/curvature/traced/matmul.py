@@ -1,12 +1,11 @@
 """Products of a tangent with a constant matrix."""
 
-import functools
 import math
 
 import torch
 from torch import Tensor
 
-from lrsfn.curvature import costs
+from lrsfn.curvature.traced import onednn
 from lrsfn.curvature.traced.elementwise import Factor, combine
 from lrsfn.curvature.traced.nodes import Constant, Node
 
@@ -27,6 +26,8 @@ class MatMul(Node):
         if self._constant.shape[1] < 8:
             # BLAS treats a few contiguous columns as fast matrix-vector products.
             self._constant = self._constant.T.contiguous().T
+        # Each program's copy of this node shares it.
+        self._layouts = Constant(self._constant)
         self.sides = columns if left else rows, *self._constant.shape
         self.work, self.weights = math.prod(self.sides), matrix.numel()
 
@@ -42,12 +43,11 @@ class MatMul(Node):
         thin = by_rows and min(free, new) < 32 <= inner
         if not self.left and (by_rows or 2 * new > inner and new >= 64):
             result = self._rows(value, by_rows and value.stride(1) > value.stride(0))
-        elif (
-            _suits_onednn(value, new, inner, free) and not thin and (self.left or 2 * new <= inner)
-        ):
-            each = [_product(self._transposed, one.T) for one in value]
+        elif onednn.suits(value, new, inner, free) and not thin and (self.left or 2 * new <= inner):
+            transposed = self._transposed
+            each = [_product(transposed, one.T) for one in value]
             result = (torch.stack(each) if count > 1 else each[0][None]).mT
-        elif thin or self.left and new >= 64 and _suits_onednn(value, new, inner, count * free):
+        elif thin or self.left and new >= 64 and onednn.suits(value, new, inner, count * free):
             # One direction alone would make too small a product.
             stacked = value.flatten(0, 1).T if by_rows else _side_by_side(value)
             result = self._columns(stacked, count)
@@ -81,9 +81,9 @@ class MatMul(Node):
         free, _, new = self.sides
         return _product(self._transposed, stacked).view(new, count, free).permute(1, 2, 0)
 
-    @functools.cached_property
+    @property
     def _transposed(self) -> Tensor:
-        return self._constant.T.contiguous()
+        return self._layouts.laid_out((1, 0)).T
 
 
 def matmul(operand: Node, matrix: Tensor, left: bool = False) -> Node:
@@ -98,12 +98,7 @@ def _dense(matrix: Tensor) -> Tensor:
     return matrix if matrix.T.is_contiguous() else matrix.contiguous()
 
 
-def _suits_onednn(like: Tensor, rows: int, inner: int, columns: int) -> bool:
-    large = rows * inner * columns >= costs.SMALLEST_ONEDNN and min(inner, columns) >= 8
-    return large and costs.has_onednn(like.device, like.dtype)
-
-
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    if _suits_onednn(left, len(left), *right.shape):
+    if onednn.suits(left, len(left), *right.shape):
         return torch.ops.mkldnn._linear_pointwise(left, _dense(right).T, None, "none", [], "")
     return torch.mm(left, right)

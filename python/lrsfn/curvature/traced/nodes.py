@@ -1,5 +1,6 @@
 """The nodes of a linear program, and walks over them."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -8,11 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lrsfn.curvature.traced.budget import active_budget
+
 Shape = tuple[int, ...]
 
 
 class Untraceable(Exception):
-    """The product does something that a linear program cannot express."""
+    """The product does something that a linear program cannot express, or not in its memory."""
+
+
+def keep_to_budget() -> None:
+    if (budget := active_budget()).is_exceeded():
+        raise Untraceable(f"a trace would pass its memory budget of {budget.limit / 1e9:.2g} GB")
 
 
 class Node:
@@ -53,24 +61,38 @@ class Constant:
     def __init__(self, tensor: Tensor, layer: Hashable | None = None) -> None:
         self.tensor, self.layer = tensor, layer
         self._forms: dict[Hashable, Any] = {}
+        active_budget().count(tensor)
 
     def form(self, key: Hashable, make: Callable[[Tensor], Any]) -> Any:
         if key not in self._forms:
-            self._forms[key] = make(self.tensor)
+            self._forms[key] = made = make(self.tensor)
+            if isinstance(made, Tensor):
+                active_budget().count(made)
         return self._forms[key]
 
-    def like(self, value: Tensor) -> Tensor:
+    def laid_out(self, order: Shape, replace: bool = False) -> Tensor:
+        """The tensor `in_order`. A copy that would pass the budget is made anew for each use.
+
+        With `replace`, the old layout is given up.
+        """
+        if order in self._forms:
+            return self._forms[order]
+        laid = self.form(order, lambda tensor: in_order(tensor, order))
+        if replace:
+            self.tensor = laid
+        if active_budget().is_exceeded():
+            del self._forms[order]
+        return laid
+
+    def like(self, value: Tensor, replace: bool = False) -> Tensor:
         """The tensor, laid out as one direction of `value` is. Mixed layouts do not vectorise."""
-        strides = value.stride()[1:]
-        if strides not in self._forms:
-            order = memory_order(strides)
-            fits = 1 < self.tensor.ndim == len(order)
-            laid = self.form(("order", order), lambda t: in_order(t, order) if fits else t)
-            self._forms[strides] = laid
-        return self._forms[strides]
+        if not 1 < self.tensor.ndim == value.ndim - 1:
+            return self.tensor
+        return self.laid_out(memory_order(value.stride()[1:]), replace)
 
 
-def memory_order(strides: Sequence[int]) -> Shape:
+@functools.lru_cache(maxsize=1024)
+def memory_order(strides: Shape) -> Shape:
     """Dimensions from the outermost in memory to the innermost."""
     if 0 in strides:
         return tuple(range(len(strides)))

@@ -1,6 +1,5 @@
 """Running a linear program on a chunk of directions, in an order that holds little memory."""
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import costs
-from lrsfn.curvature.traced import views
+from lrsfn.curvature.traced import heap, views
 from lrsfn.curvature.traced.elementwise import ONE, Accumulate, Combine, Pointwise, Scale
 from lrsfn.curvature.traced.matmul import MatMul
 from lrsfn.curvature.traced.nodes import Node, consumers, ordered
@@ -66,7 +65,7 @@ class Program:
         device: torch.device,
         samples_last: bool | None = None,
     ) -> None:
-        _keep_heap()
+        heap.keep()
         self._depth: dict[Node, int] = {}
         self._base: dict[Node, Node] = {}
         lowered = {node: self._note(_Span(0, offset, node)) for node, offset in inputs.items()}
@@ -224,15 +223,6 @@ def _is_narrow_network(nodes: Sequence[Node], inputs: Iterable[Node]) -> bool:
         if isinstance(node, Pointwise | MatMul) and len(node.shape) == 2 and max(node.shape) > width
     ]
     return sum(node.size for node in fitting) > 0.6 * sum(node.size for node in made)
-
-
-@functools.cache
-def _keep_heap() -> None:
-    """glibc returns freed memory to the system beyond twice the largest block yet freed.
-
-    Freeing one large block raises that mark, which spares each chunk its page faults.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def even_chunk(rows: int, most: int) -> int:

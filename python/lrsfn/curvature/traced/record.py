@@ -14,12 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lrsfn.curvature.graph import GradientGraph, Layer
 from lrsfn.curvature.layout import Layout
 from lrsfn.curvature.traced import views
+from lrsfn.curvature.traced.budget import active_budget
 from lrsfn.curvature.traced.calls import BROADCASTING, Call
 from lrsfn.curvature.traced.elementwise import fold
 from lrsfn.curvature.traced.linearity import is_linear
 from lrsfn.curvature.traced.matmul import MatMul
 from lrsfn.curvature.traced.memory import geometry_of, note, read
-from lrsfn.curvature.traced.nodes import Constant, Input, Node, Untraceable
+from lrsfn.curvature.traced.nodes import Constant, Input, Node, Untraceable, keep_to_budget
 from lrsfn.curvature.traced.rules import RULES, SKIPPED
 
 
@@ -35,6 +36,12 @@ class Trace:
 
 def record(graph: GradientGraph) -> Trace:
     """Raises Untraceable for a product that needs plain autograd."""
+    trace = _record(graph)
+    fold([*filter(None, trace.outputs), *[tangent for _, tangent in trace.cuts]])
+    return trace
+
+
+def _record(graph: GradientGraph) -> Trace:
     params, recorder = graph.layout.params, _Recorder(graph.layout)
     inputs = [Input(p.shape, p.dtype) for p in params]
     # The values that flow through the recording are never used, so nothing is initialised.
@@ -46,13 +53,12 @@ def record(graph: GradientGraph) -> Trace:
     with ExitStack() as stack:
         for index, layer in enumerate(graph.layers):
             _mark(layer, index, cotangents, tangents, stack)
-        with graph.multiplying(), recorder:
+        # The budget is this thread's, so a GPU's backward pass must not run on another.
+        with graph.multiplying(), torch.autograd.set_multithreading_enabled(False), recorder:
             products = graph.product(directions)
     outputs = [None if product is None else read(product) for product in products]
     cuts = [(node, tangents[index]) for index, node in cotangents.items() if index in tangents]
-    sources = recorder.sources()
-    fold([*filter(None, outputs), *[tangent for _, tangent in cuts]])
-    return Trace(inputs, outputs, cuts, sources)
+    return Trace(inputs, outputs, cuts, recorder.sources())
 
 
 def _mark(
@@ -130,7 +136,7 @@ class _Recorder(TorchDispatchMode):
             raise Untraceable(f"the product passes {func} a tangent by keyword")
         arguments = [] if kind == "unrelated" else _tangents_in(args, tangents)
         if not tangents:
-            return func(*args, **kwargs)
+            return _counted(func, func(*args, **kwargs))
         if kind == "unknown" or types:
             raise Untraceable(f"the product uses {func}")
         if kind == "writing" and isinstance(arguments[0], Tensor):
@@ -179,6 +185,7 @@ class _Recorder(TorchDispatchMode):
         key = id(storage), geometry_of(tensor), tensor.dtype
         constant = self._constants.get(key)
         if constant is None:
+            active_budget().exempt(tensor)
             layer = storage.__dict__.get("lrsfn_layer")
             constant = self._constants[key] = Constant(tensor.detach(), layer)
             if not tensor.is_inference():
@@ -192,6 +199,16 @@ class _Recorder(TorchDispatchMode):
         tensor = torch.empty(node.shape, dtype=node.dtype, device=self._device)
         note(tensor, node)
         return tensor
+
+
+def _counted(operation: Any, result: Any) -> Any:
+    """The result of an operation on constants. Those come often enough to check the budget."""
+    if not operation.is_view and not operation._schema.is_mutable:
+        for tensor in result if type(result) in (tuple, list) else [result]:
+            if isinstance(tensor, Tensor) and tensor.layout is torch.strided:
+                active_budget().count(tensor)
+    keep_to_budget()
+    return result
 
 
 def _tangents_in(values: Iterable[Any], found: list[Tensor]) -> list[Any]:
