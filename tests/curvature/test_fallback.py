@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import lrsfn
+from lrsfn.curvature.refusal import SecondDerivativeError
 from lrsfn.curvature.traced import compression, operator, program, record
 from tests.curvature.oracle import assert_close, assert_matches, dense_hessian, hessian_of, kinds
 from tests.optimizers import flat
@@ -102,11 +103,12 @@ def test_a_step_is_the_same(place, call, model, force, break_at):
     assert_close(stepped(model) - start, expected - start, 1e-9)
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SecondDerivativeError])
 @pytest.mark.parametrize("place", PLACES)
-def test_an_interrupt_is_not_a_failure(place, model, force, break_at):
+def test_an_interrupt_or_a_refusal_is_not_a_failure(place, error, model, force, break_at):
     force("compact")
-    break_at(place, error=KeyboardInterrupt)
-    with pytest.raises(KeyboardInterrupt):
+    break_at(place, error=error)
+    with pytest.raises(error):
         lrsfn.hessian_paths(loss_of(model), model)
 
 

@@ -9,6 +9,7 @@ from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.general import AutogradHessian
 from lrsfn.curvature.graph import GradientGraph
 from lrsfn.curvature.operators import Hessian
+from lrsfn.curvature.refusal import SecondDerivativeError
 from lrsfn.curvature.scratch import scratch_rows
 from lrsfn.curvature.traced.nodes import Untraceable
 from lrsfn.curvature.traced.operator import TracedHessian
@@ -23,8 +24,8 @@ _Result = TypeVar("_Result")
 class DeferredHessian(Hessian):
     """Plain autograd, until the products made and expected are enough to repay tracing.
 
-    It keeps the graph, and returns to autograd if the trace fails at any time. A fault of the loss
-    itself is raised again there.
+    It keeps the graph, and returns to autograd if the trace fails at any time. A refusal of the
+    loss is no failure of the trace.
     """
 
     def __init__(self, graph: GradientGraph) -> None:
@@ -79,6 +80,8 @@ class DeferredHessian(Hessian):
         return work(self._inner)
 
     def _fall_back(self, error: Exception) -> None:
+        if isinstance(error, SecondDerivativeError):
+            raise error
         reason = str(error).partition("\n")[0]
         if not isinstance(error, Untraceable):
             reason = f"{TRACER_FAILED} ({type(error).__name__}: {reason})"
