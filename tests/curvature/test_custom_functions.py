@@ -135,6 +135,18 @@ def test_float64_does_not_vouch_for_another_formula():
     assert_refused(unary("Fused", torch.sin, slope).apply, w, "Fused")
 
 
+def test_float64_settles_what_half_precision_cannot():
+    """Any step that bfloat16 can take crosses some of these kinks."""
+    w, x = torch.randn(16).bfloat16().requires_grad_(), torch.randn(300, 16).bfloat16()
+
+    def value(w):
+        return (x.to(w) @ w).relu().sum()
+
+    hinge = unary("Hinge", value, lambda w, g: g * (x.to(w) @ w > 0).to(w) @ x.to(w))
+    assert_as_plain(hinge.apply, value, w, 0.03)
+    assert dense(lambda: hinge.apply(w).square(), w).any()
+
+
 def cholesky_slope(a, g):
     return torch.autograd.grad(torch.linalg.cholesky(a), a, g, create_graph=True)[0]
 
@@ -363,6 +375,13 @@ def test_parameters_reached_through_a_module(dtype, tolerance):
     with pytest.raises(SecondDerivativeError, match="Recomputed reads a parameter"):
         dense(lambda: Recomputed.apply(module, True, params[0]).prod(), *params)
     assert all(map(torch.equal, params, weights))
+
+
+def test_an_input_that_is_also_read_through_its_data():
+    w = torch.randn(6, dtype=torch.float32, requires_grad=True)
+    sine = unary("Aliased", torch.sin, lambda x, g: g * w.data.cos())
+    with pytest.raises(SecondDerivativeError, match="Aliased"):
+        dense(lambda: sine.apply(w).sum(), w)
 
 
 def test_a_captured_parameter_is_refused_and_a_detached_one_is_not(w):

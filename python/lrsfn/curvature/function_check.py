@@ -87,7 +87,7 @@ def find_fault(call: Call, params: Sequence[Tensor]) -> Fault | None:
 class _Check:
     """The call on copies in float64, or else in its own types and on the real leaves.
 
-    Either way those are moved in place, since a Function may also reach them through a module.
+    Those are moved in place, since a Function may also reach them through a module.
     """
 
     def __init__(self, call: Call, params: Sequence[Tensor], widen: bool) -> None:
@@ -244,11 +244,10 @@ class _Check:
             yield _Point(inputs, cotangents, [_flat(s) for s in slopes if s.numel()])
 
     def _place(self, variable: Tensor, values: Tensor) -> Tensor:
-        if variable.requires_grad:
-            variable.data.copy_(values)
-            if not self._widen:
-                return variable
-        return values.clone().requires_grad_()
+        if self._widen or not variable.requires_grad:
+            return values.clone().requires_grad_()
+        variable.data.copy_(values)
+        return variable
 
     def _copy(self, value: Any) -> Any:
         return value.to(self._dtype(value), copy=True) if isinstance(value, Tensor) else value
