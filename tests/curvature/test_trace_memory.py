@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import lrsfn
 from lrsfn.curvature import Layout, costs, evaluate
-from lrsfn.curvature.traced import heap
+from lrsfn.curvature.traced import heap, onednn
 from tests.curvature.oracle import Products, assert_matches, hessian_of, kinds
 
 
@@ -96,6 +96,15 @@ def test_the_model_and_the_graph_are_not_counted(force, monkeypatch):
     assert_matches(operator, Products(closure, [w]))
     assert kinds(operator) == ["traced"]
     assert allocations.held < frozen.nbytes / 4
+
+
+def test_rows_that_move_between_experts_are_a_change_of_shape(force):
+    force("traced")
+    experts, x = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)]), torch.randn(9, 3)
+    params = list(experts.parameters())
+    for cut in (2, 5, 2):
+        hessian_of(lambda n=cut: experts[0](x[:n]).sum() * experts[1](x[n:]).sum(), params)
+    assert len(onednn.served(Layout(params))) == 2
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")

@@ -13,17 +13,24 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from lrsfn.curvature import costs
 from lrsfn.curvature.graph import GradientGraph
+from lrsfn.curvature.layout import Layout
 
-_served = WeakIdKeyDictionary()  # for a model's first parameter, the sizes of its first graphs
+_served = WeakIdKeyDictionary()  # by a model's first parameter
 _allowed = ContextVar("onednn", default=True)
 
 
+def served(layout: Layout) -> list[int]:
+    """A hash of each of this model's first few shapes of graph."""
+    return _served.setdefault(layout.params[0], [])
+
+
 def serves(graph: GradientGraph) -> bool:
-    """Whether this graph has one of its model's first few shapes."""
-    sizes = _served.setdefault(graph.layout.params[0], set())
-    if len(sizes) < costs.ONEDNN_GRAPHS:
-        sizes.add(graph.elements)
-    return graph.elements in sizes
+    # Experts share out a fixed number of rows, so the graph's size alone would not tell.
+    layers = [layer.delta.shape for layer in graph.layers if layer.delta is not None]
+    shape, known = hash((graph.elements, *layers)), served(graph.layout)
+    if shape not in known and len(known) < costs.ONEDNN_GRAPHS:
+        known.append(shape)
+    return shape in known
 
 
 @contextmanager
