@@ -59,6 +59,8 @@ def check_operations(operations, memory):
     """Returns how many samples had a Hessian. Each is traced, unless it is known not to be."""
     checked, faults = 0, {}
     for operation in operations:
+        if (operation.name, memory) == ("view_as_complex", "misaligned"):
+            continue  # torch itself crashes
         samples = operation.sample_inputs("cpu", torch.float64, requires_grad=True)
         for sample in itertools.islice(samples, 0, 30, 3):
             if problem := as_problem(operation, sample, MEMORY[memory]):
