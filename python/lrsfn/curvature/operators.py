@@ -52,6 +52,11 @@ class Operator:
         """out[i] = H rows[i], for (k, size) tensors. `out` may be `rows` itself."""
         raise NotImplementedError
 
+    def sample(self, rows: Tensor, draw: Callable[[], None]) -> None:
+        """rows ← H Ω, where each call of `draw` writes the same Ω to `rows`."""
+        draw()
+        self.multiply(rows, rows)
+
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         """Q H Qᵀ for Q = `block`, in float64. Only the lower triangle is meant to be read."""
         rank = len(block)

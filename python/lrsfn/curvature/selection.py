@@ -59,6 +59,11 @@ class DeferredHessian(Hessian):
         for chunk in rows.split(len(spare)):
             self.multiply(spare[: len(chunk)].copy_(chunk), chunk)
 
+    def sample(self, rows: Tensor, draw: Callable[[], None]) -> None:
+        """Directions that can be drawn again need no spare copy."""
+        self._count(len(rows))
+        self._attempt(lambda inner: inner.sample(rows, draw))
+
     def compress(self, block: Tensor, backend: Backend) -> Tensor:
         self.expect(len(block))
         self._made += len(block)

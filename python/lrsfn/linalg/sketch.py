@@ -1,5 +1,7 @@
 """The two passes of a randomized eigendecomposition, in one block."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,7 @@ def sample_range(
 ) -> None:
     """rows ← H Ω. Probes are made a few at a time, and used while still in the cache."""
     for chunk in rows.split(operator.chunk_rows(len(rows))):
-        backend.fill_probes(chunk, key, first_probe)
-        operator.multiply(chunk, chunk)
+        operator.sample(chunk, partial(backend.fill_probes, chunk, key, first_probe))
         first_probe += len(chunk)
 
 
