@@ -9,6 +9,9 @@ from lrsfn.curvature import costs
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.graph import GradientGraph
 from lrsfn.curvature.operators import Hessian, Path
+from lrsfn.curvature.redirect import Shared
+
+_own_warning_filters = Shared(warnings.catch_warnings)
 
 
 class AutogradHessian(Hessian):
@@ -42,7 +45,7 @@ class AutogradHessian(Hessian):
     def _batched(self, rows: Tensor, out: Tensor) -> bool:
         """False, now and for later rows, if some operation of the graph does not support vmap."""
         try:
-            with warnings.catch_warnings():
+            with _own_warning_filters:
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 products = torch.func.vmap(self._product)(self._graph.layout.split(rows))
         except (RuntimeError, ValueError):

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lrsfn.curvature.graph import GradientGraph, Layer
 from lrsfn.curvature.layout import Layout
+from lrsfn.curvature.redirect import ThreadMode
 from lrsfn.curvature.traced import views
 from lrsfn.curvature.traced.budget import active_budget
 from lrsfn.curvature.traced.calls import BROADCASTING, Call
@@ -106,7 +106,7 @@ def _classify(operation: Any) -> tuple[str, Any, Any]:
     return "skipped" if operation in SKIPPED else kind, operation, RULES.get(operation)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(ThreadMode):
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._device, self._weight_sizes = layout.device, set(layout.sizes)
