@@ -68,6 +68,15 @@ def ddp_equals_one_process(make):
     assert_same(share.weights, alone(make))
 
 
+@case()
+def ranks_take_finite_differences_alike(make):
+    share = Share()
+    optimizer = make(share.params)
+    run(optimizer, lrsfn.finite_differences(share.backward_closure(optimizer)))
+    assert_identical(share.weights)
+    assert_same(share.weights, alone(make), 1e-6)
+
+
 @case(DEFAULTS)
 def ddp_on_two_ranks_of_three(make):
     pair, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])

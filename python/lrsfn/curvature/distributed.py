@@ -43,6 +43,7 @@ class AveragedHessian(Hessian):
     def __init__(self, local: Hessian, layout: Layout, group: "dist.ProcessGroup") -> None:
         super().__init__(local.coordinates, layout, local.paths)
         self.local, self._group = local, group
+        local.over_ranks = functools.partial(average_, group=group)
 
     def expect(self, products: int, compact: bool = False) -> None:
         """Compact coordinates follow a rank's own batch, so ranks cannot share them."""
