@@ -17,13 +17,16 @@ BATCH, HESSIAN_BATCH = 32, 8
 WARM_START = "Adam, then LRSFN"
 METHODS = {
     "SGD": lambda params, rank: torch.optim.SGD(params, 0.1, fused=True),
+    "SGD at 0.03": lambda params, rank: torch.optim.SGD(params, 0.03, fused=True),
+    "SGD at 0.3": lambda params, rank: torch.optim.SGD(params, 0.3, fused=True),
+    "SGD at 1": lambda params, rank: torch.optim.SGD(params, 1.0, fused=True),
     "Adam": lambda params, rank: torch.optim.Adam(params, 1e-4, fused=True),
     "LRSFN": lambda params, rank: exact_lrsfn(params, 1e-5, rank, 1e-3),
     # Outside its sketch, the LRSFN above is this.
     "SGD at α/γ": lambda params, rank: torch.optim.SGD(params, 1e-5 / 1e-3, fused=True),
     WARM_START: lambda params, rank: exact_lrsfn(params, 1e-5, rank, 1e-3),
     "LRSFN, defaults": lambda params, rank: lrsfn.LRSFN(params),
-    "AdamLRSFN, Adam's rate": lambda params, rank: lrsfn.AdamLRSFN(params, 1e-4, weight_decay=0),
+    "AdamLRSFN, defaults": lambda params, rank: lrsfn.AdamLRSFN(params),
 }
 
 

@@ -77,7 +77,7 @@ def eigenpairs(model: Model) -> tuple[Run, Run]:
 
     def ours() -> object:
         hessian = lrsfn.HessianOperator(model.loss, model.params)
-        return lrsfn.randomized_eigh(hessian, RANK, oversampling=0)
+        return lrsfn.randomized_eigh(hessian, RANK, oversampling=0, power_iterations=0)
 
     return ours, theirs
 

@@ -1,7 +1,12 @@
 """Low Rank Saddle Free Newton for PyTorch."""
 
 from lrsfn import diagnostics, reference
-from lrsfn.curvature import HessianOperator, finite_differences, hessian_paths
+from lrsfn.curvature import (
+    HessianOperator,
+    SecondDerivativeError,
+    finite_differences,
+    hessian_paths,
+)
 from lrsfn.linalg.randomized import randomized_eigh
 from lrsfn.optim.adam import AdamLRSFN
 from lrsfn.optim.full_batch import FullBatchLRSFN
@@ -24,6 +29,7 @@ __all__ = [
     "NewtonCG",
     "NewtonSGI",
     "SaddleFreeNewton",
+    "SecondDerivativeError",
     "diagnostics",
     "finite_differences",
     "hessian_paths",

@@ -21,7 +21,7 @@ def damaged(value):
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield f"without {key}", {k: v for k, v in value.items() if k != key}
-            if key != "losses":  # a window of any length
+            if key not in ("losses", "onednn_graphs"):  # of any length
                 yield from ((f"{key} {where}", value | {key: bad}) for where, bad in damaged(inner))
     elif isinstance(value, list) and value:
         yield "shortened", value[:-1]

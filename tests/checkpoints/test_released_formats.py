@@ -26,3 +26,12 @@ def test_a_released_checkpoint_resumes(path):
         optimizer.step(problem.loss)
         assert optimizer.last_step.status == "ok"
     assert problem.loss() < before
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version_1/*.pt")), ids=lambda p: p.stem)
+def test_the_first_format_keeps_all_of_its_direction(path):
+    saved = torch.load(path, weights_only=True)["optimizer"]
+    optimizer = BY_NAME[path.stem].kind(Problem().params)
+    optimizer.load_state_dict(saved)
+    old, new = saved["lrsfn"]["direction"], optimizer.state_dict()["lrsfn"]["direction"]
+    assert_equal_states({name: new[name] for name in old}, old)

@@ -151,7 +151,7 @@ def edited(**changes):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (edited(format_version=2), "format version 2.*upgrade"),
+        (edited(format_version=99), "format version 99.*upgrade"),
         (other_optimizer, "checkpoint is for"),
         (lambda make, problem: torch.optim.Adam(problem.params).state_dict(), "not a checkpoint"),
         (lambda make, problem: make(problem.params[1:]).state_dict(), "it has 3 parameters"),

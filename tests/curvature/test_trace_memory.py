@@ -1,5 +1,6 @@
 """A trace keeps to its budget, and batches that change shape leave nothing behind."""
 
+import copy
 import weakref
 
 import pytest
@@ -140,3 +141,23 @@ def test_onednn_sees_few_shapes_when_batches_vary(force, monkeypatch):
     assert all(found[: costs.ONEDNN_GRAPHS]) and not any(found[costs.ONEDNN_GRAPHS :])
     assert shapes_for(8) == found[0]
     assert len(releases) == len(found) - costs.ONEDNN_GRAPHS
+
+
+def test_a_run_with_varying_batches_resumes_bit_for_bit(force, monkeypatch):
+    force("traced")
+    monkeypatch.setattr(costs, "SMALLEST_ONEDNN", 0)
+    model = nn.Sequential(nn.Linear(16, 600), nn.Tanh(), nn.Linear(600, 16)).float()
+    data = torch.randn(20, 16).float()
+
+    def train(model, optimizer, batches):
+        for batch in batches:
+            optimizer.step(lambda x=data[:batch]: F.mse_loss(model(x), x))
+
+    optimizer = lrsfn.LRSFN(model.parameters(), rank=4, refresh_every=1)
+    train(model, optimizer, range(8, 11))
+    other = copy.deepcopy(model)
+    resumed = lrsfn.LRSFN(other.parameters())
+    resumed.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, range(11, 15))
+    train(other, resumed, range(11, 15))
+    assert all(map(torch.equal, model.parameters(), other.parameters()))

@@ -42,8 +42,27 @@ def test_finite_steps_do_not_depend_on_the_guard(make, monkeypatch):
     assert torch.equal(found, trained(make))
 
 
-@each()
-@pytest.mark.parametrize("fault", FAULTS)
+SELF_TUNING = [BY_NAME[name] for name in ("LRSFN", "LRSFN-momentum", "LRSFN-adaptive")]
+SKIPPING = [
+    pytest.param(make, fault, id=f"{fault}-{make.name}")
+    for make in VARIANTS
+    for fault in FAULTS
+    if fault != "curvature" or make not in SELF_TUNING
+]
+
+
+@each(SELF_TUNING)
+def test_a_step_that_tunes_itself_goes_on_without_its_curvature(make):
+    problem = Problem()
+    optimizer, start = make(problem.params), problem.loss()
+    for _ in range(5):
+        optimizer.step(faulty(problem, "curvature"))
+        assert optimizer.last_step.status == "ok"
+        assert_no_nan(optimizer)
+    assert problem.loss() < start
+
+
+@pytest.mark.parametrize(("make", "fault"), SKIPPING)
 def test_the_step_is_skipped_with_a_status_and_a_warning(make, fault):
     problem = Problem()
     optimizer, start = make(problem.params, weight_decay=0.1), problem.loss()

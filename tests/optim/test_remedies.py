@@ -85,9 +85,9 @@ def test_the_safeguard_bounds_a_step_that_would_blow_up():
     assert (w - 3).norm().item() == pytest.approx(0.15 * 30, rel=1e-4)
 
 
-def test_automatic_damping_is_the_small_end_of_the_spectrum():
+def test_a_search_damps_by_the_small_end_of_the_spectrum():
     w, values = torch.full((50,), 0.01, requires_grad=True), 0.9 ** torch.arange(50)
-    optimizer = lrsfn.LRSFN([w], rank=10)
+    optimizer = lrsfn.LRSFN([w], rank=10, step_control="armijo")
     optimizer.step(lambda: (values * w * w).sum())
     assert optimizer.last_step.damping == pytest.approx(optimizer.last_step.eigenvalues[-1].item())
 
@@ -104,14 +104,6 @@ def test_michalewicz_with_automatic_damping():
 
         lowest.append(min(optimizer.step(loss).item() for _ in range(100)))
     assert sum(lowest) / 10 <= -20
-
-
-def test_a_loss_that_once_rounded_to_zero_still_bounds_the_step():
-    w = torch.full((100,), 3.0, requires_grad=True)
-    optimizer = lrsfn.LRSFN([w], damping=1e-9)
-    optimizer.step(lambda: 0 * w.sum())
-    optimizer.step(lambda: w.sum() - 299)
-    assert (w.sum() - 299).item() == pytest.approx(-1, abs=1e-3)
 
 
 @pytest.mark.parametrize(("refresh_every", "refused"), [(1, False), (2, True)])

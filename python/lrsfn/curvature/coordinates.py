@@ -212,6 +212,11 @@ class Coordinates:
                 part.lift(narrow, wide)
         return out
 
+    def factors(self) -> list[Tensor]:
+        """The floating-point tensors that define the map."""
+        values = [value for part in self._parts for value in vars(part).values()]
+        return [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
+
     def _pieces(self, flat: Tensor, compact: Tensor) -> Any:
         wide = flat.view(-1, self.dimension).split([part.dimension for part in self._parts], 1)
         narrow = compact.view(-1, self.size).split([part.size for part in self._parts], 1)

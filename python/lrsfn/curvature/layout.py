@@ -24,7 +24,8 @@ class Layout:
 
     def flatten(self, tensors: Sequence[Tensor | None], out: Tensor | None = None) -> Tensor:
         """One tensor per parameter, laid end to end and detached. None stands for zeros."""
-        if out is None and not any(t is None or t.is_sparse for t in tensors):
+        dense = not any(t is None or t.is_sparse for t in tensors)
+        if out is None and dense:
             # One call into torch, as this runs at every trial of a line search.
             flat = torch._utils._flatten_dense_tensors(tensors)
             flat = flat.detach() if flat.requires_grad else flat
@@ -34,6 +35,9 @@ class Layout:
         if out is None:
             out = torch.empty(self.size, dtype=self.dtype, device=self.device)
         with torch.no_grad():
+            if dense:
+                torch._foreach_copy_(self.split(out), tensors)  # type: ignore[arg-type]
+                return out
             for target, tensor in zip(self.split(out), tensors, strict=True):
                 if tensor is None:
                     target.zero_()

@@ -48,11 +48,11 @@ class Combination:
             bound,
         )
 
-    def dense(self, backend: Backend) -> Tensor:
-        """It may be `vector` itself."""
+    def dense(self, backend: Backend, out: Tensor | None = None) -> Tensor:
+        """It is `vector` itself if there is nothing to combine, or else `out` if that is given."""
         if self.scale is None and self.coefficients is constant((1.0,), self.vector.device):
             return self.vector
-        out = torch.empty_like(self.vector)
+        out = torch.empty_like(self.vector) if out is None else out
         overwrite = constant((0.0, 1.0), out.device)[None]
         self.add_to([out], overwrite, backend)
         return out

@@ -1,5 +1,6 @@
 """M = U|Λ|Uᵀ + γI, from a sketch that is refreshed now and then."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +52,15 @@ class Preconditioner:
         self._key[1] += 1
         return 2 * rank
 
+    def blank_unless_finite(self, may_wait: bool) -> None:
+        """Every number of a sketch that is not finite becomes zero, its damping too."""
+        assert self.spectrum is not None
+        spoilt = ~self.spectrum.eigenvalues[0].isfinite()
+        if may_wait and not spoilt:
+            return
+        for value in (self.basis, *self.spectrum, *self._coordinates.factors()):
+            value.masked_fill_(spoilt, 0)
+
     def limit_flat_step(self, gradient: Tensor, norm: Tensor, radius: Tensor) -> None:
         """Raise γ until the part of `gradient` that meets no curvature moves at most `radius`."""
         assert self.spectrum is not None
@@ -76,13 +86,32 @@ class Preconditioner:
         if norm is not None:
             # No row of the basis is longer than about 1.
             bound = 2 * weights.abs().sum() + complement[0] * norm.clamp_min(1.0)
+        coefficients = -torch.cat((weights, complement))
+        return replace(self._combine(coefficients, gradient, compact), bound=bound)
+
+    def root_core(self, damping: Tensor) -> Tensor:
+        """K such that √γ M^(−1/2) = I − Qᵀ K Q, for this γ in place of the sketch's own."""
+        assert self.spectrum is not None
+        values, rotation = self.spectrum[:2]
+        shrink = 1 - (damping / (values.abs() + damping)).sqrt()
+        return rotation.T @ (shrink[:, None] * rotation)
+
+    def flatten(self, vector: Tensor, core: Tensor, out: Tensor) -> Tensor:
+        """out ← (I − Qᵀ core Q) vector"""
+        compact, overlaps = self._overlaps(vector)
+        coefficients = torch.nn.functional.pad(core @ -overlaps, (0, 1), value=1.0)
+        return self._combine(coefficients, vector, compact).dense(self.backend, out)
+
+    def _combine(self, coefficients: Tensor, vector: Tensor, compact: Tensor) -> Combination:
+        """coefficients[:-1] Q + coefficients[-1] vector, in flat coordinates."""
         if self._coordinates.is_identity:
-            return Combination(self.basis, -torch.cat((weights, complement)), gradient, None, bound)
-        padded = torch.nn.functional.pad(weights, (0, 1))
+            return Combination(self.basis, coefficients, vector)
+        padded = torch.nn.functional.pad(coefficients[:-1], (0, 1))
         correction = Combination(self.basis, padded, compact).dense(self.backend)
-        coefficients = torch.nn.functional.pad(-complement, (1, 0), value=-1.0)
         lifted = self._coordinates.lift(correction)[None]
-        return Combination(lifted, coefficients, gradient, None, bound)
+        return Combination(
+            lifted, torch.nn.functional.pad(coefficients[-1:], (1, 0), value=1.0), vector
+        )
 
     def _reserve(self, rows: int, length: int, dtype: torch.dtype) -> None:
         held = self._storage

@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lrsfn.curvature.traced import onednn
 from lrsfn.optim.parts import Direction, Length, Options
+from lrsfn.optim.self_tuning import SelfTuningDirection
 from lrsfn.optim.state_checks import Entry, check_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -32,6 +34,7 @@ def pack(optimizer: Optimizer, direction: Direction, length: Length, steps: int)
         "dtype": str(direction.layout.dtype),
         "direction": direction.state_dict(),
         "length": length.state_dict(),
+        "onednn_graphs": list(onednn.served(direction.layout)),
     }
 
 
@@ -82,7 +85,19 @@ def restore(saved: dict[str, Any], direction: Direction, length: Length) -> None
             f"the checkpoint's state is {saved['dtype']} and these parameters need "
             f"{direction.layout.dtype}; convert the model after loading, which restarts the state"
         )
+    if saved["format_version"] == 1:
+        saved = _from_format_1(saved, direction)
     entry = Entry({"lrsfn": saved})["lrsfn"]
     for name, part in (("direction", direction), ("length", length)):
         check_state(part, entry[name], part.layout)
         part.load_state_dict(saved[name])
+    sizes = [size.like(0) for size in entry["onednn_graphs"].elements()]
+    onednn.served(direction.layout)[:] = sizes
+
+
+def _from_format_1(saved: dict[str, Any], direction: Direction) -> dict[str, Any]:
+    """What that format lacks starts as in a new optimizer."""
+    state = Entry({"lrsfn": saved})["lrsfn"]["direction"].like({})
+    if isinstance(direction, SelfTuningDirection):
+        state = state | {name: getattr(direction, name) for name in direction.own_state}
+    return saved | {"direction": state, "onednn_graphs": []}
