@@ -7,7 +7,7 @@ import enum
 import functools
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -20,7 +20,6 @@ from lrsfn.curvature.function_calls import (
     call_of,
     in_place_on_views,
     only_carries_gradients,
-    recording_calls,
 )
 from lrsfn.curvature.function_check import HIDDEN_PARAMETER, Fault, find_fault
 from lrsfn.curvature.layout import Layout
@@ -64,11 +63,6 @@ class _History:
 
 
 _histories: weakref.WeakKeyDictionary[Layout, _History] = weakref.WeakKeyDictionary()
-
-
-def check_on_first_call() -> AbstractContextManager[None]:
-    """For the forward pass of a loss that goes to `vetting`."""
-    return recording_calls
 
 
 def is_custom(node: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from lrsfn.curvature.custom_functions import check_on_first_call
+from lrsfn.curvature.function_calls import recording_calls
 from lrsfn.curvature.redirect import Redirect, Shared
 from lrsfn.curvature.replay import frozen_statistics, watch_norms
 from lrsfn_kernels.blocks import no_autocast
@@ -103,7 +103,7 @@ def forward_pass(seen: Seen) -> Iterator[None]:
     with (
         _plain_kernels(seen) as scope,
         watch_norms,
-        check_on_first_call(),
+        recording_calls,
         _ForwardMode(seen, scope),
     ):
         yield
