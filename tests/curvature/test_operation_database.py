@@ -55,7 +55,7 @@ def as_problem(operation, sample, place):
     return (closure, params, exact) if is_hessian else None
 
 
-def check_operations(operations, memory):
+def check_operations(operations, memory, traces=True):
     """Returns how many samples had a Hessian. Each is traced, unless it is known not to be."""
     checked, faults = 0, {}
     for operation in operations:
@@ -69,7 +69,7 @@ def check_operations(operations, memory):
                 try:
                     operator = hessian_of(closure, params)
                     assert_matches(operator, exact, 1e-8)
-                    traced = "autograd" not in kinds(operator)
+                    traced = not traces or "autograd" not in kinds(operator)
                     assert traced or operation.name.startswith(NOT_TRACED), operator.paths[0]
                 except (Exception, pytest.fail.Exception) as error:
                     faults[operation.name] = repr(error)[:200]
@@ -106,3 +106,9 @@ def test_a_share_of_the_operations(path, memory, operations, force):
 def test_every_operation(path, memory, operations, force):
     force(path)
     assert check_operations(operations, memory) > 1000
+
+
+@pytest.mark.exhaustive
+def test_every_operation_under_vmap(operations, force):
+    force("vmap")
+    assert check_operations(operations, "plain", traces=False) > 1000

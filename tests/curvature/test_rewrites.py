@@ -63,3 +63,49 @@ def test_margin_losses(name, reduction, rows, check):
     check(closure, [w], differenced_hessian(closure, w), tolerance=1e-7)
     gradient = evaluate(closure, Layout([w]), curvature=True).gradient
     assert_close(gradient, torch.autograd.grad(closure(), w)[0].flatten(), 1e-14)
+
+
+def expanded_det(a):
+    """By minors of the first row, which is a plain polynomial."""
+    size = a.shape[-1]
+    if size == 1:
+        return a[..., 0, 0]
+    minors = [a[..., 1:, [k for k in range(size) if k != j]] for j in range(size)]
+    return sum((-1) ** j * a[..., 0, j] * expanded_det(minors[j]) for j in range(size))
+
+
+MATRICES = {
+    "regular": lambda: torch.randn(4, 4),
+    "one zero": lambda: torch.diag(torch.tensor([1.0, 1, 0])),
+    "two zeros": lambda: torch.diag(torch.tensor([2.0, 0, -1, 0])),
+    "dependent rows": lambda: torch.arange(1.0, 10).view(3, 3),
+    "nearly singular": lambda: torch.arange(1.0, 10).view(3, 3) + 1e-12 * torch.randn(3, 3),
+    "zero": lambda: torch.zeros(2, 2),
+    "scalar": lambda: torch.zeros(1, 1),
+    "batch": lambda: torch.stack([torch.ones(3, 3), torch.randn(3, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", MATRICES)
+def test_det(name, check):
+    w = MATRICES[name]().requires_grad_()
+    expected = dense_hessian(lambda: (expanded_det(w) - 1).square().sum(), [w])
+    check(lambda: (w.det() - 1).square().sum(), [w], expected)
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_complex_det(rank, check):
+    a = torch.randn(3, 3, dtype=torch.complex128)
+    a[rank:] = 0
+    w = torch.view_as_real(a).clone().requires_grad_()
+
+    def loss(det):
+        return (det(torch.view_as_complex(w)) - 1 - 2j).abs().square()
+
+    expected = dense_hessian(lambda: loss(expanded_det), [w])
+    check(lambda: loss(torch.det), [w], expected, traced=False)
+
+
+def test_det_of_a_matrix_that_is_not_finite():
+    w = torch.full((3, 3), torch.nan, requires_grad=True)
+    assert (lrsfn.HessianOperator(w.det, [w]) @ torch.ones(9)).isnan().all()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lrsfn.curvature import costs
+from lrsfn.curvature.batching_check import BatchingCheck
 from lrsfn.curvature.coordinates import Coordinates
 from lrsfn.curvature.graph import GradientGraph
 from lrsfn.curvature.operators import Hessian, Path
@@ -20,8 +21,10 @@ class AutogradHessian(Hessian):
     def __init__(self, graph: GradientGraph, reason: str) -> None:
         layout = graph.layout
         super().__init__(Coordinates(layout.size), layout, [Path("autograd", reason)])
-        self._graph = graph
+        self._graph, self._check = graph, BatchingCheck(graph)
         self._chunk = costs.autograd_chunk(self.device, graph.elements, graph.widest)
+        if self._check.rules_out_vmap():
+            self._chunk = 1
 
     def chunk_rows(self, rank: int) -> int:
         return min(rank, self._chunk)
@@ -43,7 +46,7 @@ class AutogradHessian(Hessian):
         return {i: t for i, t in products if t is not None and not t._is_zerotensor()}
 
     def _batched(self, rows: Tensor, out: Tensor) -> bool:
-        """False, now and for later rows, if some operation of the graph does not support vmap."""
+        """False, now and for later rows, if vmap fails on the graph or disagrees with a loop."""
         try:
             with _own_warning_filters:
                 warnings.filterwarnings("ignore", "There is a performance drop")
@@ -51,8 +54,22 @@ class AutogradHessian(Hessian):
         except (RuntimeError, ValueError):
             self._chunk = 1
             return False
+        if self._check.is_due() and not self._check.passes(
+            rows, self._flat(products, rows), self._single
+        ):
+            self._chunk = 1
+            return False
+        self._check.count_use()
         self._store(products, out, rows)
         return True
+
+    def _single(self, row: Tensor) -> Tensor:
+        return self._flat(self._product(self._graph.layout.split(row)), row)
+
+    def _flat(self, products: dict[int, Tensor], rows: Tensor) -> Tensor:
+        flat = rows.new_empty(rows.shape)
+        self._store(products, flat, rows)
+        return flat
 
     def _store(self, products: dict[int, Tensor], out: Tensor, rows: Tensor) -> None:
         # A product may be a view of `rows`, which `out` may overwrite.

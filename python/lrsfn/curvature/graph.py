@@ -52,13 +52,15 @@ class GradientGraph:
             raise ValueError(DISCONNECTED)
         sizes = [_output_size(node) for node in nodes]
         self.elements, self.widest = sum(sizes), max(sizes)
-        self._operations = sum(costs.operations_in(type(node).__name__) for node in nodes)
+        names = [type(node).__name__ for node in nodes]
+        self.kinds, self._operations = frozenset(names), sum(map(costs.operations_in, names))
         self.untraced = _reason_not_to_trace(custom)
         # A custom backward is user code too.
         seen.recomputes |= self.untraced is not None
         if not self.untraced and not self.repays_tracing(costs.USUAL_PRODUCTS):
             self.untraced = "the loss is too small to repay tracing"
         self.layers: list[Layer] = []
+        self._product_hooks: list[tuple[Any, rewrites.Hook]] = []
         seen.hooks += _module_hooks(custom)
         with self._differentiating(), ExitStack() as stack:
             if custom:
@@ -78,13 +80,22 @@ class GradientGraph:
         sizes = self._operations, self.elements, self.layout.size
         return costs.tracing_pays(self.layout.device, *sizes, products)
 
+    def coarsest_rounding(self) -> float:
+        """The machine epsilon of the least precise tensor in a product."""
+        nodes = nodes_behind(slope for slope in self._slopes if slope is not None)
+        dtypes = {out.dtype for node in nodes for out in node._input_metadata}
+        inexact = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+        return max(torch.finfo(dtype).eps for dtype in [self.layout.dtype, *inexact])
+
     def _prepare(self, node: Any, stack: ExitStack) -> None:
         name = type(node).__name__
         if name in _LAYERS and not self.untraced:
             self.layers.append(Layer(node))
             stack.enter_context(node.register_prehook(self.layers[-1].own_delta))
         if name in rewrites.REWRITES:
-            stack.enter_context(node.register_hook(rewrites.REWRITES[name](node)))
+            stack.enter_context(node.register_hook(hook := rewrites.REWRITES[name](node)))
+            if name in rewrites.IN_PRODUCTS_TOO:
+                self._product_hooks.append((node, hook))
         elif name == "Error":
             refuse("a once_differentiable Function is differentiated inside the loss")
 
@@ -104,7 +115,9 @@ class GradientGraph:
     def multiplying(self) -> Iterator[None]:
         """The context in which to call `product`."""
         try:
-            with self._differentiating():
+            with self._differentiating(), ExitStack() as stack:
+                for node, hook in self._product_hooks:
+                    stack.enter_context(node.register_hook(hook))
                 yield
         except RuntimeError as error:
             if "derivative for" not in str(error) or "not implemented" not in str(error):

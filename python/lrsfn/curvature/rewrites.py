@@ -63,6 +63,34 @@ def plain_weight_norm(inputs: Gradients, outputs: Gradients, v: Tensor, g: Tenso
     return tuple(None if old is None else new for old, new in zip(inputs, slopes, strict=True))
 
 
+def plain_det(node: Any) -> Hook:
+    """Both of torch's derivatives are wrong at a singular matrix."""
+    slopes = _det_slopes(node._saved_A)
+    return lambda inputs, outputs: (
+        None if outputs[0] is None else (outputs[0][..., None, None] * slopes,)
+    )
+
+
+def _det_slopes(a: Tensor) -> Tensor:
+    """The cofactors, to first order. In the bases of the SVD they are products of its values."""
+    fixed = a.detach()
+    # The SVD raises on an entry that is not finite, so that spoils its values instead.
+    u, values, vh = torch.linalg.svd(fixed.nan_to_num(0.0, 0.0, 0.0))
+    values = values + (0 * fixed).real.sum((-2, -1))[..., None]
+    diagonal = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
+    logs = torch.where(diagonal, 0.0, values.log()[..., None, :])
+    all_but_one = logs.sum(-1, keepdim=True).exp()
+    # A logarithm may be -inf, so it is left out of a sum and never subtracted.
+    padded = torch.nn.functional.pad(logs, (1, 1))
+    before, after = padded.cumsum(-1), padded.flip(-1).cumsum(-1).flip(-1)
+    all_but_two = (before[..., :-2] + after[..., 2:]).exp().masked_fill(diagonal, 0.0)
+    change = (u.mH @ (a - fixed) @ vh.mH).conj()
+    stretches = (change * diagonal).sum(-2, keepdim=True)
+    on_diagonal = all_but_one + (all_but_two * stretches).sum(-1, keepdim=True)
+    cofactors = on_diagonal * diagonal - all_but_two * change.mT
+    return torch.linalg.det(u @ vh).sgn().conj()[..., None, None] * (u @ cofactors @ vh)
+
+
 def plain_convolution(inputs: Gradients, outputs: Gradients) -> Gradients | None:
     """torch's second derivative swaps batch and channels, and loops over groups."""
     nodes = [slope.grad_fn for slope in inputs if slope is not None]
@@ -119,6 +147,7 @@ def _with_saved(rewrite: Callable[..., Any], *names: str) -> Callable[[Any], Hoo
 REWRITES = {
     "ConvolutionBackward0": _with_saved(plain_convolution),
     "HardsigmoidBackward0": _with_saved(plain_hardsigmoid, "self"),
+    "LinalgDetBackward0": plain_det,
     "MultiMarginLossBackward0": _with_saved(
         plain_multi_margin, "self", "target", "p", "margin", "weight", "reduction"
     ),
@@ -127,3 +156,5 @@ REWRITES = {
     ),
     "WeightNormInterfaceBackward0": _with_saved(plain_weight_norm, "v", "g", "dim"),
 }
+# A product passes through the loss's own nodes too, and these have a wrong first derivative.
+IN_PRODUCTS_TOO = {"LinalgDetBackward0"}
