@@ -114,3 +114,35 @@ def test_a_rank_of_zero_set_later_drops_the_curvature():
     optimizer.step(problem.loss)
     state = optimizer.state_dict()["lrsfn"]["direction"]
     assert state["preconditioner"]["factors"] == [None] * 4 and state["steps"].eq(2).all()
+
+
+@each(DEFAULTS)
+@pytest.mark.parametrize("name", ["lr", "weight_decay"])
+def test_a_negative_rate_set_later_is_refused(make, name):
+    problem = Problem()
+    optimizer = make(problem.params)
+    optimizer.step(problem.loss)
+    group, before = optimizer.param_groups[0], snapshot(optimizer)
+    kept = group[name]
+    for value in (-0.1, -1e-8, torch.tensor(-0.1)):
+        group[name] = value
+        with pytest.raises(ValueError, match=f"{name}=-.* is not allowed"):
+            optimizer.step(problem.loss)
+    group[name] = kept
+    assert_equal_states(snapshot(optimizer), before)
+    optimizer.step(problem.loss)
+    assert torch.equal(problem.weights, trained(make, 2))
+
+
+@each(DEFAULTS)
+@pytest.mark.parametrize("rounded", [{"lr": -1e-17}, {"lr": -1e-8, "initial_lr": 0.1}])
+def test_a_rate_that_rounding_made_negative_is_zero(make, rounded):
+    def stepped(rates):
+        problem = Problem()
+        optimizer = make([{"params": problem.params[:2]}, {"params": problem.params[2:]}])
+        optimizer.param_groups[0] |= rates
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.step(problem.loss)
+        return problem.weights
+
+    assert torch.equal(stepped(rounded), stepped({"lr": 0.0}))

@@ -39,6 +39,29 @@ def recorded_outside_gradient(problem, optimizer):
         problem.loss().backward()
 
 
+def late_gradient(problem, optimizer):
+    with optimizer.record():
+        problem.loss().backward()
+    problem.params[0].square().sum().backward()
+    optimizer.step()
+
+
+def gradient_between_blocks(problem, optimizer):
+    with optimizer.record():
+        problem.loss().backward()
+    problem.params[1].square().sum().backward()
+    with optimizer.record():
+        problem.loss().backward()
+    optimizer.step()
+
+
+def gradient_before_the_closure(problem, optimizer):
+    with optimizer.record():
+        problem.loss().backward()
+    problem.loss().backward()
+    optimizer.step(problem.loss)
+
+
 def recorded_scaled(problem, optimizer):
     with optimizer.record():
         torch.amp.GradScaler("cpu").scale(problem.loss()).backward()
@@ -98,6 +121,9 @@ def test_bad_loop(make, loop, message):
     ("loop", "message"),
     [
         (recorded_outside_gradient, "outside this step"),
+        (late_gradient, "after a record"),
+        (gradient_between_blocks, "after a record"),
+        (gradient_before_the_closure, "after a record"),
         (recorded_scaled, "GradScaler"),
         (recorded_nothing, "nothing was recorded"),
         (step_inside_block, "block is open"),
@@ -111,6 +137,30 @@ def test_bad_recording(make, loop, message):
 @each([variant for variant in VARIANTS if variant.searches])
 def test_a_search_cannot_be_recorded(make):
     check_refusal(make, lambda problem, optimizer: optimizer.record().__enter__(), "Pass a closure")
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_what_may_follow_a_block(set_to_none):
+    def stepped(disturbed):
+        problem = Problem()
+        optimizer = lrsfn.LRSFN(problem.params, seed=0)
+        if disturbed:
+            with optimizer.record():
+                problem.loss().backward()
+            problem.loss().backward()
+        with optimizer.record():
+            problem.model.zero_grad(set_to_none)
+            problem.loss().backward()
+        torch.nn.utils.clip_grad_norm_(problem.params, 0.01)
+        problem.params[0].grad = problem.params[0].grad / 2
+        if disturbed:
+            torch.autograd.grad(problem.loss(), problem.params)
+            torch.ones(1, requires_grad=True).sum().backward()
+        optimizer.step()
+        assert optimizer.last_step.status == "ok"
+        return problem.weights
+
+    assert torch.equal(stepped(True), stepped(False))
 
 
 def test_a_disabled_scaler_is_no_obstacle():

@@ -1,9 +1,10 @@
 """Training loops that would silently lose a gradient, or give the curvature the wrong scale."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ _OUTSIDE_GRADIENT = (
     "backward() added to a gradient from outside this step, whose curvature the optimizer has not "
     "seen; call optimizer.zero_grad() first, or, to accumulate, run every batch inside "
     "optimizer.record() (in Lightning, add lrsfn.integrations.lightning.RecordCallback())"
+)
+LATE_GRADIENT = (
+    "backward() added to the gradient after a record() block, so the optimizer has not seen its "
+    "curvature; call optimizer.zero_grad(), and run every backward() of a step inside "
+    "optimizer.record()"
 )
 _UNSEEN_LOSS = """\
 .grad holds a gradient whose loss this step did not see: the closure returned None and did not call
@@ -78,6 +84,29 @@ def refusing_outside_gradients(layout: Layout, may_wait: bool) -> Iterator[None]
         yield
     if is_outside and has_values(param.grad):
         raise RuntimeError(_OUTSIDE_GRADIENT)
+
+
+class Additions:
+    """While it lives, `reached` gathers the parameters whose `.grad` a backward call adds to.
+
+    A gradient's version would not tell that from clipping.
+    """
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self.reached: set[int] = set()
+        # A parameter does not keep its node alive, and DDP keeps it for ever.
+        self._nodes, hooks = [], ExitStack()
+        for index, param in enumerate(params):
+            if param.requires_grad:
+                self._nodes.append(node := torch.autograd.graph.get_gradient_edge(param).node)
+                note = functools.partial(_note_addition, self.reached, index)
+                hooks.enter_context(node.register_prehook(note))
+        weakref.finalize(self, hooks.close)
+
+
+def _note_addition(reached: set[int], index: int, slopes: tuple[Tensor | None]) -> None:
+    if slopes[0] is not None:
+        reached.add(index)
 
 
 @torch._disable_dynamo

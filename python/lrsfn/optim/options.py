@@ -9,6 +9,7 @@ import torch
 
 from lrsfn.arguments import NON_NEGATIVE, Allowed
 from lrsfn.optim.parts import Options
+from lrsfn.optim.weights import rate
 
 PER_GROUP = {"lr": NON_NEGATIVE, "weight_decay": NON_NEGATIVE}
 
@@ -30,7 +31,11 @@ class GroupChecks:
     def check(self, groups: list[Options]) -> None:
         for group in groups:
             for name, allowed in PER_GROUP.items():
-                allowed.check(name, group[name])
+                value = group[name]
+                is_scheduled = isinstance(value, float) or (
+                    isinstance(value, torch.Tensor) and value.numel() == 1
+                )
+                allowed.check(name, rate(group, name) if is_scheduled else value)
         self._passed = None
         self.check_changes(groups)
 

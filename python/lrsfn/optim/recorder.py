@@ -10,6 +10,7 @@ from torch import Tensor
 from lrsfn.curvature import Evaluation, Layout, Recording
 from lrsfn.curvature.operators import Hessian
 from lrsfn.curvature.returned_loss import settle
+from lrsfn.optim.loop_checks import LATE_GRADIENT, Additions
 from lrsfn_kernels.backends.interface import Backend
 
 HessianBatches = Literal["all", "first", "none"]
@@ -26,6 +27,9 @@ class Recorder:
         # The losses of the batch that stands for all. If their gradient is discarded from inside a
         # later batch, that one has no graph, so these, at the same weights, must still serve.
         self._sample: list[Tensor] = []
+        self._additions: Additions | None = None
+        # For each parameter that a backward call outside the batches reached, the batch before it.
+        self._late: dict[int, int] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -40,6 +44,7 @@ class Recorder:
 
     @contextmanager
     def batch(self) -> Iterator[None]:
+        self._note_late_calls()
         self._calls.batch += 1
         self._calls.keep_graphs = keeps = self._curvature and not self._sample
         self.is_open = True
@@ -51,6 +56,21 @@ class Recorder:
         if keeps and self._samples:
             self._calls.drop_discarded(read_values=False)
             self._sample = self._calls.losses
+        self._additions = self._additions or Additions(self.layout.params)
+        self._additions.reached.clear()
+
+    def _note_late_calls(self) -> None:
+        if self._additions is not None:
+            self._late |= dict.fromkeys(self._additions.reached, self._calls.batch)
+
+    def _refuse_late_calls(self) -> None:
+        """One is harmless if it has been discarded, alone or with the batches before it."""
+        self._note_late_calls()
+        self._additions = None
+        for index, batch in self._late.items():
+            is_kept = any(call.batch <= batch for call in self._calls.counted)
+            if is_kept and self.layout.params[index].grad is not None:
+                raise RuntimeError(LATE_GRADIENT)
 
     def run(self, closure: Callable[[], Any]) -> Any:
         """A closure as one more batch. A loss that it only returns joins `.grad` like the rest."""
@@ -68,6 +88,7 @@ class Recorder:
     def evaluation(self) -> Evaluation:
         self._calls.keep_graphs = self._curvature
         self._calls.drop_discarded(read_values=False)
+        self._refuse_late_calls()
         batches = len({call.batch for call in self._calls.counted})
         evaluation = self._recording.evaluation(self._sample)
         if evaluation.hessian is not None and self._sample and batches > 1:

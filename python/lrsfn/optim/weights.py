@@ -8,10 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lrsfn.arguments import NON_NEGATIVE
 from lrsfn.curvature import Layout
 from lrsfn.linalg.combination import Combination, constant, norm
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import packed, small_tensor
+
+# How far below zero rounding may take a schedule: in Python's floats, and in a float32 tensor as a
+# share of the rate that it started from.
+_ROUNDING, _RELATIVE_ROUNDING = 1e-12, 1e-6
+
+
+def rate(group: dict[str, Any], name: str) -> float:
+    """A group's `lr` or `weight_decay`, which a scheduler may have set to anything."""
+    value = float(group[name])
+    if value < 0:
+        start = float(group.get(f"initial_{name}", 0.0))
+        if value >= -max(_ROUNDING, _RELATIVE_ROUNDING * start):
+            return 0.0
+        NON_NEGATIVE.check(name, value)
+    return value
 
 
 class Weights:
@@ -26,9 +42,7 @@ class Weights:
 
         As in torch, a parameter that got no gradient does not decay.
         """
-        pairs = [
-            (1 - float(g["lr"]) * float(g["weight_decay"]), float(g["lr"])) for g in self.groups
-        ]
+        pairs = [(1 - (lr := rate(g, "lr")) * rate(g, "weight_decay"), lr) for g in self.groups]
         for index in unused:
             pairs[index] = 1.0, pairs[index][1]
         if pairs == self._pairs:
