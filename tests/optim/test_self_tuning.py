@@ -194,3 +194,59 @@ def test_the_sketch_takes_stiff_directions_out_of_the_way():
         return min(optimizer.step(lambda: w @ matrix @ w) for _ in range(1000))
 
     assert run(rank=6) < 1e-2 * run(rank=1)
+
+
+def test_a_trained_model_stays_trained():
+    problem = problems.cross_entropy()
+    train(problem, torch.optim.AdamW(problem.model.parameters(), 1e-2), 600)
+    problem.batch = 8
+    losses = train(problem, lrsfn.LRSFN(problem.model.parameters()), 300, check_every=5)
+    assert max(losses) < math.log(10) / 10
+
+
+@pytest.mark.parametrize("how", ["none", "mask", "none later"])
+def test_weights_with_no_gradient_stay(how):
+    problem = Problem()
+    weight, mask = problem.params[0], torch.rand(6, 4) < 0.5
+    optimizer, start = lrsfn.LRSFN(problem.params), 20 if how == "none later" else 0
+
+    def closure(step):
+        problem.backward_closure(optimizer)()
+        if how == "mask":
+            weight.grad *= ~mask
+        elif step >= start:
+            weight.grad = None
+
+    for step in range(50):
+        if step == start:
+            before, loss = weight.detach().clone(), problem.loss()
+        optimizer.step(functools.partial(closure, step))
+    assert torch.equal(weight[mask], before[mask])
+    assert problem.loss() < loss
+
+
+def test_batches_with_no_gradient_change_nothing():
+    plain, interrupted = Problem(), Problem()
+    for problem, empty in ((plain, 0), (interrupted, 3)):
+        optimizer = lrsfn.LRSFN(problem.params)
+        for _ in range(20):
+            optimizer.step(problem.loss)
+            for _ in range(empty):
+                optimizer.step(lambda problem=problem: 0 * problem.loss())
+    assert torch.equal(interrupted.weights, plain.weights)
+
+
+def test_one_huge_parameter_does_not_lengthen_the_others_steps():
+    problem, huge = problems.cross_entropy(), torch.tensor(1e7, requires_grad=True)
+    losses = train(problem, lrsfn.LRSFN([huge, *problem.model.parameters()]), 400)
+    assert losses[-1] < losses[0] / 10
+
+
+@pytest.mark.parametrize("cycles", [False, True])
+def test_momentum_is_safe_at_the_default_rate(cycles):
+    problem = problems.cross_entropy()
+    optimizer = lrsfn.LRSFN(problem.model.parameters(), momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 401) if cycles else None
+    losses = train(problem, optimizer, 400, scheduler=scheduler)
+    assert max(losses) == losses[0]
+    assert losses[-1] < losses[0] / 10

@@ -38,6 +38,8 @@ FORGETTING = 4
 HORIZON = 10_000
 # No weight's gradients count as smaller than this share of the typical ones.
 SMALLEST_SCALE = 1e-5
+# So many weights tell how large the ordinary ones are.
+SAMPLED_WEIGHTS = 128
 
 
 class Gauges(NamedTuple):
@@ -46,6 +48,7 @@ class Gauges(NamedTuple):
     clock: Tensor  # t
     share: Tensor  # η, over the weights' root mean square
     damping: Tensor  # γ
+    backed: Tensor  # the share that the last sketch found safe
     power: Tensor  # the mean of (S g)² over steps and weights
     gain: Tensor  # the mean decrease that a step promises, to first order
     sway: Tensor  # the mean magnitude of the slope along the path
@@ -65,9 +68,9 @@ class SelfTuningDirection(SaddleFreeDirection):
         super().__init__(layout, backend, options)
         first = dict.fromkeys(Gauges._fields, 0.0) | {"share": FIRST_SHARE}
         self.gauges = small_tensor([*first.values()], layout.device)
-        self.variance = self.zeros()  # D²
+        self.variance = self.zeros().fill_(torch.finfo(layout.dtype).tiny)  # D²
         self.path = self.zeros()  # the recent steps added up, before any learning rate
-        self._vector, self._scratch = self.zeros(), self.zeros()
+        self._vector, self._scratch, self._live = self.zeros(), self.zeros(), self.zeros()
         # The next gauges and the path's update, held back until the step has passed its checks.
         self._next: tuple[Gauges, Tensor] | None = None
 
@@ -85,16 +88,17 @@ class SelfTuningDirection(SaddleFreeDirection):
         old, weights, dtype = Gauges(*self.gauges), step.weights, self.layout.dtype
         squares = length.square()
         step.guard.require_finite(squares.to(dtype), Status.NON_FINITE_GRADIENT)
-        # D cancels the length that momentum adds, which the user's lr allows for.
-        boost = 1 / (1 - step.options["momentum"])
-        relative_lr = weights.relative_lr()
-        gradient = point.gradient if relative_lr is None else point.gradient * relative_lr
-        slope = step.dot(gradient, self.path)
+        # D cancels the length that momentum adds, so an lr that was lowered for it is restored.
+        boost = 1 / max(1 - step.options["momentum"], min(weights.lr, 1.0))
+        gradient, slope = self._slope_along_path(step, point)
 
-        clock = (old.clock + 1).clamp_max_(HORIZON)
-        newest = FORGETTING / (clock + (FORGETTING - 1))
-        extent, steepness = weights.extent(self._scratch), (old.sway / old.gain).nan_to_num_(0.0)
-        longest = self._longest(clock, point.gradient_norm / extent)
+        # A batch with no gradient tells nothing, and changes nothing.
+        counts = length.sign()
+        clock = (old.clock + counts).clamp_max_(HORIZON)
+        newest = counts * FORGETTING / (clock + (FORGETTING - 1))
+        extent, steepness = self._extent(), (old.sway / old.gain).nan_to_num_(0.0)
+        backed = old.backed if self.age else self._backed_share(point, extent)
+        longest = backed.clamp(*(LONGEST * (clock + t).rsqrt() for t in (DELAY, BACKED_DELAY)))
         # As a smooth descent's gradients fall below D, a larger share keeps its steps going.
         ceiling = longest * (steepness / SMOOTH_STEEPNESS).square_().clamp_min_(1.0)
         share = old.share * _growth(slope, clock, weights.lr * boost)
@@ -114,6 +118,7 @@ class SelfTuningDirection(SaddleFreeDirection):
             clock,
             share,
             damping,
+            backed,
             power=old.power.lerp(squares / self.layout.size, newest),
             gain=old.gain.lerp(rate * step.dot(gradient, vector), newest),
             sway=old.sway.lerp(slope.abs(), newest),
@@ -124,25 +129,44 @@ class SelfTuningDirection(SaddleFreeDirection):
         bound = pull * norm(self.path, self.backend) + whole * reach
         return Combination(self.path[None], torch.stack((pull, -whole)), vector, None, bound)
 
-    def _longest(self, clock: Tensor, relative_gradient: Tensor) -> Tensor:
-        """The sketch backs gradient descent at the rate 1 / |λ_r|."""
-        backed = relative_gradient / self.spectrum()[0][-1].abs()
-        low, high = (LONGEST * (clock + delay).rsqrt() for delay in (DELAY, BACKED_DELAY))
-        return backed.fmax(low).minimum(high)
+    def _slope_along_path(self, step: Step, point: Point) -> tuple[Tensor, Tensor]:
+        """The gradient, weighted by how far each group really moves, and its slope."""
+        if step.unused:
+            # As in torch, a parameter that got no gradient stays where it is.
+            pieces = self.path.split_with_sizes(self.layout.sizes)
+            torch._foreach_zero_([pieces[index] for index in step.unused])
+        relative_lr = step.weights.relative_lr()
+        gradient = point.gradient if relative_lr is None else point.gradient * relative_lr
+        return gradient, step.dot(gradient, self.path)
+
+    def _backed_share(self, point: Point, extent: Tensor) -> Tensor:
+        """The step of gradient descent at the rate 1 / |λ_1|, which is short in a trained model."""
+        return (point.gradient_norm / (extent * self.spectrum()[0][0].abs())).nan_to_num_(0.0)
+
+    def _extent(self) -> Tensor:
+        """The weights' norm, or 1 if that is more. A few huge weights do not count."""
+        flat = self.layout.flatten(self.layout.params, self._scratch)
+        # An odd stride keeps out of step with the usual widths.
+        sample = flat[:: len(flat) // SAMPLED_WEIGHTS | 1].abs().sort(descending=True).values
+        large = sample.take(sample.count_nonzero() // 10)
+        most = large.double() * (3 * math.sqrt(len(flat)))
+        return norm(flat, self.backend).minimum(most).clamp_min_(1.0)
 
     def _precondition(
         self, step: Step, gradient: Tensor, damping: Tensor, newest: Tensor, floor: Tensor
     ) -> tuple[Tensor, Tensor]:
         """S D⁻¹ S gradient, once D has taken this gradient in, and ‖S gradient‖²."""
         core, scratch = self.preconditioner.root_core(damping), self._scratch
-        flattened = self.preconditioner.flatten(gradient, core, self._vector)
+        # S would move the weights that have no gradient, such as those under a pruning mask.
+        live = torch.ne(gradient, 0, out=self._live)
+        flattened = self.preconditioner.flatten(gradient, core, self._vector).mul_(live)
         total = step.dot(flattened, flattened)
         squares = torch.addcmul(floor.to(scratch.dtype), flattened, flattened, out=scratch)
         if (enabled := step.guard.enabled) is not None:
             torch.where(enabled, squares, self.variance, out=squares)
         self.variance.lerp_(squares, newest.to(scratch.dtype))
         scaled = torch.rsqrt(self.variance, out=scratch).mul_(flattened)
-        return self.preconditioner.flatten(scaled, core, self._vector), total
+        return self.preconditioner.flatten(scaled, core, self._vector).mul_(live), total
 
     def accept(self, step: Step, point: Point, move: Move) -> None:
         if self._next is not None:
