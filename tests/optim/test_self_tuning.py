@@ -11,6 +11,7 @@ from torch import nn
 import lrsfn
 from bench.untuned import problems
 from bench.untuned.problems import network
+from lrsfn.curvature import costs
 from lrsfn.optim import base
 from tests.optimizers import Problem, flat
 
@@ -127,7 +128,9 @@ def test_a_sketch_that_is_not_finite_is_done_without(deferred, monkeypatch):
     torch.testing.assert_close(p.detach(), expected, rtol=0, atol=1e-3)
 
 
-def test_a_generator_learns_its_target_against_a_discriminator():
+def gan_errors(seed):
+    """How far the samples' mean and log-deviation are from the target's, at many moments."""
+    torch.manual_seed(seed)
     generator, judge = network(nn.ReLU, 4, 32, 2), network(nn.LeakyReLU, 2, 32, 1)
     optimizers = [lrsfn.LRSFN(model.parameters()) for model in (judge, generator)]
     mean, deviation = torch.tensor([2.0, -1.0]), torch.tensor([0.5, 1.0])
@@ -139,7 +142,6 @@ def test_a_generator_learns_its_target_against_a_discriminator():
         real = mean + deviation * torch.randn(64, 2)
         return (F.softplus(-judge(real)) + F.softplus(judge(fake().detach()))).mean()
 
-    # The two orbit their equilibrium, so one moment says little.
     shifts, stretches = [], []
     for step in range(1500):
         optimizers[0].step(judge_loss)
@@ -148,8 +150,14 @@ def test_a_generator_learns_its_target_against_a_discriminator():
             samples = fake(2000).detach()
             shifts.append(((samples.mean(0) - mean) / deviation).abs().max())
             stretches.append((samples.std(0) / deviation).log().abs().max())
-    assert torch.stack(shifts).median() < 0.5
-    assert torch.stack(stretches).median() < math.log(1.5)
+    return torch.tensor([shifts, stretches])
+
+
+def test_a_generator_learns_its_target_against_a_discriminator():
+    """The two orbit their equilibrium chaotically, so one moment or one seed says little."""
+    shift, stretch = torch.cat([gan_errors(seed) for seed in range(4)], 1).median(1).values
+    assert shift < 0.5
+    assert stretch < math.log(1.5)
 
 
 def test_a_schedule_is_not_undone():
@@ -250,3 +258,20 @@ def test_momentum_is_safe_at_the_default_rate(cycles):
     losses = train(problem, optimizer, 400, scheduler=scheduler)
     assert max(losses) == losses[0]
     assert losses[-1] < losses[0] / 10
+
+
+@pytest.mark.parametrize(("same_batch", "applied"), [(True, True), (False, False)])
+def test_a_dear_sketch_rests_unless_later_gradients_meet_it(same_batch, applied, monkeypatch):
+    monkeypatch.setattr(costs, "tracing_pays", lambda *sizes: True)
+    results = []
+    for deferred in (False, True):
+        monkeypatch.setattr(base, "_defers_checks", lambda device, deferred=deferred: deferred)
+        torch.manual_seed(0)
+        model, batches = nn.Linear(400, 100, bias=False), torch.randn(4, 2, 400)
+        optimizer = lrsfn.LRSFN(model.parameters(), rank=200)
+        for x in batches[:1].expand(4, -1, -1) if same_batch else batches:
+            optimizer.step(lambda model=model, x=x: model(x).square().mean())
+        assert optimizer._parts.direction.preconditioner.spectrum.rotation.any() == applied
+        assert optimizer.last_step.eigenvalues[0] > 0
+        results.append(model.weight)
+    assert torch.equal(*results)

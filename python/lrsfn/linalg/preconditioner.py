@@ -13,6 +13,8 @@ from lrsfn_kernels.backends.interface import Backend, Spectrum
 from lrsfn_kernels.backends.torch_backend import woodbury
 from lrsfn_kernels.blocks import empty_block, probe_key
 
+LEAST_HELD = 0.1
+
 
 class Preconditioner:
     """Holds one block Q. The eigenvectors U = rotation · Q are never formed."""
@@ -60,6 +62,17 @@ class Preconditioner:
             return
         for value in (self.basis, *self.spectrum, *self._coordinates.factors()):
             value.masked_fill_(spoilt, 0)
+
+    def drop_if_missed(self, gradient: Tensor, norm: Tensor) -> None:
+        """Null the directions if they are dear to apply and hold little of a later `gradient`.
+
+        Factored coordinates cost about as much as a gradient, and span one batch's activations.
+        """
+        assert self.spectrum is not None
+        if self._coordinates.factors():
+            rotation = self.spectrum.rotation
+            held = (rotation @ self._overlaps(gradient)[1]).square().sum()
+            rotation.masked_fill_(held < LEAST_HELD * norm.square(), 0)
 
     def limit_flat_step(self, gradient: Tensor, norm: Tensor, radius: Tensor) -> None:
         """Raise γ until the part of `gradient` that meets no curvature moves at most `radius`."""

@@ -72,7 +72,7 @@ class SelfTuningDirection(SaddleFreeDirection):
         self.path = self.zeros()  # the recent steps added up, before any learning rate
         self._vector, self._scratch, self._live = self.zeros(), self.zeros(), self.zeros()
         # The next gauges and the path's update, held back until the step has passed its checks.
-        self._next: tuple[Gauges, Tensor] | None = None
+        self._next: tuple[Gauges, Tensor, Tensor] | None = None
 
     def _sketch(
         self, step: Step, point: Point, operator: Operator, rank: int, tolerance: float | None
@@ -108,6 +108,8 @@ class SelfTuningDirection(SaddleFreeDirection):
         power = old.power.where(old.power > 0, squares / self.layout.size)
         floor = (power * SMALLEST_SCALE**2).clamp_min_(torch.finfo(dtype).tiny)
         damping = (power + floor).sqrt() / (rate * (1 + MOST_ECHO))
+        if self.age == 1:
+            self.preconditioner.drop_if_missed(point.gradient, point.gradient_norm)
         vector, squares = self._precondition(step, pushed, damping, newest, floor)
         reach = norm(vector, self.backend)
         if step.options["safeguard"]:
@@ -124,7 +126,7 @@ class SelfTuningDirection(SaddleFreeDirection):
             sway=old.sway.lerp(slope.abs(), newest),
         )
         pull, keep = newest * _echo(steepness), 1 - newest
-        self._next = new, torch.stack((keep, keep * -rate))[None]
+        self._next = new, vector, torch.stack((keep, keep * -rate))[None]
         whole = rate * (1 + pull)
         bound = pull * norm(self.path, self.backend) + whole * reach
         return Combination(self.path[None], torch.stack((pull, -whole)), vector, None, bound)
@@ -158,22 +160,26 @@ class SelfTuningDirection(SaddleFreeDirection):
         """S D⁻¹ S gradient, once D has taken this gradient in, and ‖S gradient‖²."""
         core, scratch = self.preconditioner.root_core(damping), self._scratch
         # S would move the weights that have no gradient, such as those under a pruning mask.
-        live = torch.ne(gradient, 0, out=self._live)
-        flattened = self.preconditioner.flatten(gradient, core, self._vector).mul_(live)
+        live = torch.ne(gradient, 0, out=self._live) if step.guard.deferred or core.any() else None
+
+        def flatten(vector: Tensor) -> Tensor:
+            if live is None:
+                return vector
+            return self.preconditioner.flatten(vector, core, self._vector).mul_(live)
+
+        flattened = flatten(gradient)
         total = step.dot(flattened, flattened)
         squares = torch.addcmul(floor.to(scratch.dtype), flattened, flattened, out=scratch)
         if (enabled := step.guard.enabled) is not None:
             torch.where(enabled, squares, self.variance, out=squares)
         self.variance.lerp_(squares, newest.to(scratch.dtype))
-        scaled = torch.rsqrt(self.variance, out=scratch).mul_(flattened)
-        return self.preconditioner.flatten(scaled, core, self._vector).mul_(live), total
+        return flatten(torch.rsqrt(self.variance, out=scratch).mul_(flattened)), total
 
     def accept(self, step: Step, point: Point, move: Move) -> None:
         if self._next is not None:
-            (gauges, rates), self._next = self._next, None
+            (gauges, vector, rates), self._next = self._next, None
             step.guard.commit(self.gauges, torch.stack(gauges))
-            newest_step = Combination.of(self._vector)
-            newest_step.add_to([self.path], rates, self.backend, step.guard.enabled)
+            Combination.of(vector).add_to([self.path], rates, self.backend, step.guard.enabled)
         super().accept(step, point, move)
 
     def spectrum(self) -> tuple[Tensor, float | Tensor]:
