@@ -17,10 +17,6 @@ BATCH, HESSIAN_BATCH = 32, 8
 WARM_START = "Adam, then LRSFN"
 METHODS = {
     "SGD": lambda params, rank: torch.optim.SGD(params, 0.1, fused=True),
-    "SGD at 0.03": lambda params, rank: torch.optim.SGD(params, 0.03, fused=True),
-    "SGD at 0.3": lambda params, rank: torch.optim.SGD(params, 0.3, fused=True),
-    "SGD at 1": lambda params, rank: torch.optim.SGD(params, 1.0, fused=True),
-    "SGD at 3": lambda params, rank: torch.optim.SGD(params, 3.0, fused=True),
     "Adam": lambda params, rank: torch.optim.Adam(params, 1e-4, fused=True),
     "LRSFN": lambda params, rank: exact_lrsfn(params, 1e-5, rank, 1e-3),
     # Outside its sketch, the LRSFN above is this.
@@ -28,6 +24,10 @@ METHODS = {
     WARM_START: lambda params, rank: exact_lrsfn(params, 1e-5, rank, 1e-3),
     "LRSFN, defaults": lambda params, rank: lrsfn.LRSFN(params),
     "AdamLRSFN, defaults": lambda params, rank: lrsfn.AdamLRSFN(params),
+    "SGD at 0.03": lambda params, rank: torch.optim.SGD(params, 0.03, fused=True),
+    "SGD at 0.3": lambda params, rank: torch.optim.SGD(params, 0.3, fused=True),
+    "SGD at 1": lambda params, rank: torch.optim.SGD(params, 1.0, fused=True),
+    "SGD at 3": lambda params, rank: torch.optim.SGD(params, 3.0, fused=True),
 }
 
 

@@ -357,11 +357,12 @@ def test_mask_stops_an_infinite_curvature(check):
 @pytest.mark.filterwarnings("ignore:a step was skipped")
 def test_nan_curvature_leaves_weights_finite(every_path):
     for _ in every_path():
-        w = torch.zeros(50, requires_grad=True)
-        optimizer = lrsfn.LRSFN([w], rank=3)
-        optimizer.step(lambda w=w: w.abs().pow(1.5).sum() + w.norm() + (w - 1).square().sum())
-        assert w.isfinite().all()
-        assert optimizer.last_step.status != "ok"
+        for damping, status in ((1.0, "non-finite curvature"), ("auto", "ok")):
+            w = torch.zeros(50, requires_grad=True)
+            optimizer = lrsfn.LRSFN([w], rank=3, damping=damping)
+            optimizer.step(lambda w=w: w.abs().pow(1.5).sum() + w.norm() + (w - 1).square().sum())
+            assert w.isfinite().all()
+            assert optimizer.last_step.status == status
 
 
 @pytest.mark.parametrize("how", ["autocast", "bfloat16", "mixed"])

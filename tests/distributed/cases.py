@@ -167,12 +167,30 @@ def layers_that_would_be_compact_alone(make):
             assert_same(found, expected)
 
 
-@case(DEFAULTS)
+@case([BY_NAME["LRSFN"]])
+def a_nan_curvature_on_one_rank_makes_all_go_on_without_it(make):
+    for shard in (False, True):
+        share = Share()
+        optimizer = make(share.params, process_group=dist.group.WORLD, shard_basis=shard)
+
+        def loss(share=share):
+            zero = share.params[0] - share.params[0].detach()
+            return share.loss() + (dist.get_rank() == 1 and zero.pow(1.5).sum())
+
+        run(optimizer, loss)
+        assert optimizer.last_step.status == "ok"
+        assert optimizer.last_step.eigenvalues.isnan().all()
+        assert_identical(share.weights)
+
+
+@case([PAPER, *DEFAULTS])
 def a_nan_on_one_rank_makes_all_skip(make):
     for deferred in (False, True):
         share = Share()
         optimizer, zero = make(share.params), share.params[0] - share.params[0].detach()
         faults = {"curvature": lambda z=zero: z.pow(1.5).sum(), "loss": lambda: math.nan}
+        if make.name == "LRSFN":
+            del faults["curvature"]
         with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
             patch.setattr(base, "_defers_checks", lambda device, d=deferred: d)
             for name, fault in faults.items():
