@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lrsfn
 from bench.untuned import problems
@@ -275,3 +276,24 @@ def test_a_dear_sketch_rests_unless_later_gradients_meet_it(same_batch, applied,
         assert optimizer.last_step.eigenvalues[0] > 0
         results.append(model.weight)
     assert torch.equal(*results)
+
+
+def test_a_step_under_a_gpus_guard_reads_no_value_on_the_host(monkeypatch):
+    reading = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    reads = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            reads.extend([func] if reading & {*func.tags} else [])
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(base, "_defers_checks", lambda device: True)
+    # On a GPU this reads a status only once it has arrived.
+    monkeypatch.setattr(base.Monitor, "report", lambda *args: None)
+    problem = Problem()
+    optimizer = lrsfn.LRSFN(problem.params)
+    optimizer.step(problem.loss)
+    with Watch():
+        optimizer.step(problem.loss)
+    assert reads == []
+    assert optimizer.last_step.status == "ok"
