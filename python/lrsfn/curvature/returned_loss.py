@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from lrsfn.curvature.backward_calls import BackwardCalls, Call
+from lrsfn.curvature.walk import walk
 
 _TWO_LOSSES = (
     "the closure called backward on one loss, whose gradient is still in .grad, and returned "
@@ -35,7 +35,7 @@ def _is_another_loss(node: Any, calls: BackwardCalls) -> bool:
     if any(_reports_on(node, call) for call in reversed(calls.counted) if call.roots):
         return False
     params = set(map(id, calls.params))
-    return any(id(getattr(found, "variable", None)) in params for found in _walk([node]))
+    return any(id(getattr(found, "variable", None)) in params for found in walk([node]))
 
 
 def _reports_on(node: Any, call: Call) -> bool:
@@ -44,7 +44,7 @@ def _reports_on(node: Any, call: Call) -> bool:
     Both are walked at once, as they usually meet near their roots.
     """
     seen = set()
-    for pair in itertools.zip_longest(_walk([node]), _walk(call.roots)):
+    for pair in itertools.zip_longest(walk([node]), walk(call.roots)):
         for found in pair:
             if found in seen and found is not None and found.next_functions:
                 if all(math.prod(output.shape) == 1 for output in found._input_metadata):
@@ -53,14 +53,3 @@ def _reports_on(node: Any, call: Call) -> bool:
                     return True
             seen.add(found)
     return False
-
-
-def _walk(roots: Sequence[Any]) -> Iterator[Any]:
-    nodes = list(dict.fromkeys(root for root in roots if root is not None))
-    seen = {*nodes, None}
-    for node in nodes:
-        yield node
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)

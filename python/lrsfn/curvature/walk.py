@@ -1,6 +1,6 @@
 """The nodes of an autograd graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -13,16 +13,21 @@ def nodes_behind(tensors: Iterable[Tensor], seen: set[Any] | None = None) -> lis
 
 
 def nodes_from(roots: Iterable[Any], seen: set[Any] | None = None) -> list[Any]:
+    return list(walk(roots, seen))
+
+
+def walk(roots: Iterable[Any], seen: set[Any] | None = None) -> Iterator[Any]:
+    """The same nodes one at a time, for a search that may stop near the roots."""
     seen = set() if seen is None else seen
     seen.add(None)
     nodes = [root for root in dict.fromkeys(roots) if root not in seen]
     seen.update(nodes)
     for node in nodes:
+        yield node
         for following, _ in node.next_functions:
             if following not in seen:
                 seen.add(following)
                 nodes.append(following)
-    return nodes
 
 
 def leaf_ids(nodes: Iterable[Any]) -> set[int]:
