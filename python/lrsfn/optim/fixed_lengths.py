@@ -6,12 +6,12 @@ from lrsfn.linalg.combination import Combination, norm
 from lrsfn.optim.parts import Length, Move, Point, Step
 from lrsfn.optim.status import Status
 
-# The longest safeguarded step, as a share of the weights' extent.
+# The longest safeguarded step, as a share of the weights' norm, or of 1 if that is more.
 TRUSTED_SHARE = 0.15
 
 
 def trusted_radius(step: Step) -> Tensor:
-    return TRUSTED_SHARE * step.weights.extent()
+    return TRUSTED_SHARE * norm(step.weights.flat(), step.weights.backend).clamp_min_(1.0)
 
 
 class FixedLength(Length):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lrsfn.arguments import NON_NEGATIVE
 from lrsfn.curvature import Layout
-from lrsfn.linalg.combination import Combination, constant, norm
+from lrsfn.linalg.combination import Combination, constant
 from lrsfn_kernels.backends.interface import Backend
 from lrsfn_kernels.blocks import packed, small_tensor
 
@@ -69,10 +69,6 @@ class Weights:
     def flat(self) -> Tensor:
         """An exact copy: the working dtype holds every parameter's values."""
         return self.layout.flatten(self.layout.params)
-
-    def extent(self, scratch: Tensor | None = None) -> Tensor:
-        """The weights' norm, or 1 if that is more: the length that a step is measured against."""
-        return norm(self.layout.flatten(self.layout.params, scratch), self.backend).clamp_min_(1.0)
 
     def advance(self, direction: Combination, enabled: Tensor | None) -> None:
         """w ← (1 − lr · weight_decay) w + lr · direction"""
